@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "core/lowering.hpp"
+
+namespace bitkiln {
+
+enum class Activations : uint8_t { kExact, kInt8, kFp8 };
+
+struct LayerOptions {
+  Activations activations = Activations::kExact;
+  bool batch_invariant = false;  // a row's result does not depend on the other rows or their number
+
+  bool operator==(const LayerOptions&) const = default;
+};
+
+// One multiplication. All memory is the caller's, on the backend's kind of device, and the caller
+// has checked the types and sizes.
+struct Call {
+  const std::byte* packed = nullptr;  // aligned to 64 bytes on a CPU, 256 on a GPU
+  DType dtype = DType::kF16;          // of x and y: kF16, kBF16 or, on a CPU, kF32
+  int64_t rows = 0;                   // at least 1
+
+  const void* x = nullptr;  // [rows, in_features], aligned only to its element
+  int64_t x_stride = 0;     // elements from one row to the next; any value from 0 up
+  void* y = nullptr;        // [rows, out_features], contiguous, aligned only to its element
+
+  const void* bias = nullptr;  // [out_features], or null
+  DType bias_dtype = DType::kF32;  // kF16, kBF16 or kF32
+
+  std::byte* workspace = nullptr;  // workspace_bytes(*this), aligned as `packed` is, uninitialised
+
+  const Threads* threads = nullptr;  // CPU only
+
+  int device = 0;          // GPU only, as are the next two
+  void* stream = nullptr;  // a CUstream
+  // No kernel still in flight writes `packed`, so it may be read before the previous kernel ends.
+  bool weights_settled = false;
+};
+
+// The layout and the kernels of one blueprint on one kind of device. It holds no weights, so equal
+// layers share one, and any number of threads may use it at once.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // These three concern the bytes from Blueprint::matrix_offset on, in host memory. pack() writes
+  // every one of them.
+  virtual int64_t matrix_bytes() const = 0;
+  virtual void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const = 0;
+  virtual Matrix unpack(const std::byte* bytes, const Threads& threads) const = 0;
+
+  // Reads every field of `call` but its workspace.
+  virtual int64_t workspace_bytes(const Call& call) const = 0;
+  virtual void multiply(const Call& call) const = 0;
+
+  // Compiles and loads whatever a call with any number of rows will need.
+  virtual void prepare(DType dtype, int device) const = 0;
+
+  // Which kernel runs for this many rows.
+  virtual std::string explain(int64_t rows, DType dtype, int device) const = 0;
+};
+
+}  // namespace bitkiln

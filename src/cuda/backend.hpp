@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/backend.hpp"
+
+namespace bitkiln::cuda {
+
+// What to pass to lower().
+constexpr int kSlotMultiple = 128;
+
+// Needs no GPU until it multiplies, prepares or explains.
+std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options);
+
+struct WarmCounts {
+  int compiled = 0;
+  int cached = 0;
+};
+
+// Fills the cache with all that prepare() would load on the usual GPUs of `arch` ("sm_90a").
+// Needs no GPU.
+WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
+                const std::string& arch);
+
+}  // namespace bitkiln::cuda

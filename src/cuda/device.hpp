@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+// GPUs and their memory, through the driver, which is loaded on first use. Nothing here leaves the
+// calling thread's current device changed.
+namespace bitkiln::cuda {
+
+struct Device {
+  std::string name;
+  int capability = 0;  // 90 for compute capability 9.0
+  int multiprocessors = 0;
+  int shared_memory = 0;  // the most bytes one block can have
+
+  // What kernels are compiled for: "sm_90a", "sm_86".
+  std::string arch() const;
+};
+
+// Why no GPU can be used (no driver, no device), or an empty string if one can.
+std::string why_unavailable();
+
+int device_count();    // 0 if unavailable
+int driver_version();  // 13000 for CUDA 13.0
+const Device& device(int index);
+
+// For callers without an allocator of their own. The copies wait for the device.
+using DeviceMemory = std::shared_ptr<std::byte>;
+DeviceMemory allocate(int device, int64_t bytes);
+void copy_to_device(int device, void* destination, const void* source, int64_t bytes);
+void copy_to_host(int device, void* destination, const void* source, int64_t bytes);
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,7 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(support)
+foreach(directory core formats jit cpu cuda api)
+  add_subdirectory(${directory})
+endforeach()

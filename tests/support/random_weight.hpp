@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/weight.hpp"
+
+namespace bitkiln::testing {
+
+struct IntegerWeightSpec {
+  int64_t in_features = 256;
+  int64_t out_features = 64;
+  int bits = 4;
+  int64_t group_size = 128;
+  bool symmetric = true;
+  bool act_order = false;
+  DType scale_dtype = DType::kF16;
+  bool bias = false;
+};
+
+// Uniform codes and zero points, with scales of both signs that keep outputs near 1.
+Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed = 1);
+
+// Gaussian entries of kF16, kBF16 or kF32.
+Tensor random_normal(DType dtype, Shape shape, uint64_t seed = 1);
+
+// max|actual − expected| / max|expected|; infinite if `actual` has a NaN.
+double relative_error(const Tensor& actual, const Tensor& expected);
+
+// The library's promise for outputs of this type.
+double tolerance(DType dtype);
+
+}  // namespace bitkiln::testing
