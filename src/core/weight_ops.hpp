@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/threads.hpp"
+#include "core/weight.hpp"
+
+// Cutting and joining weights without changing a value. Results may share tensors with arguments.
+namespace bitkiln {
+
+// Outputs (dim 0) or inputs (dim 1) [start, stop). A cut of the inputs leaves the bias with the
+// shard that starts at 0. If a transform forbids the cut, the Error names the cuts that work.
+Weight shard(const Weight& weight, int dim, int64_t start, int64_t stop, const Threads& threads);
+
+// One weight with the outputs of each part in turn. If the parts do not treat their inputs alike,
+// the Error names the part and the difference.
+Weight concat(std::span<const Weight> parts);
+
+}  // namespace bitkiln

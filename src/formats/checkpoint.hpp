@@ -1,0 +1,60 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/config.hpp"
+#include "formats/read.hpp"
+#include "formats/safetensors.hpp"
+
+namespace bitkiln {
+
+// A model on disk: its safetensors files, mapped into memory, and its quantization config. Any
+// number of threads may read from one, and what they read may outlive it.
+class Checkpoint {
+ public:
+  // `path` is the model's directory, or one safetensors file, whose config lies beside it. Only
+  // headers are read. A dense model opens too, and has no modules.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  // The quantization config as a JSON object, from whichever file has it; "{}" if none does.
+  const std::string& config_json() const { return config_json_; }
+
+  // The quantized modules, sorted by name. Experts that are stacked in one parameter, such as
+  // `mlp.experts.down_proj_blocks`, are listed one by one, as `mlp.experts.0.down_proj`.
+  const std::vector<std::string>& modules() const { return module_names_; }
+  bool has_module(std::string_view module) const { return modules_.contains(module); }
+
+  ModuleSummary summarize(std::string_view module) const;
+  Weight read(std::string_view module, const Threads& threads,
+              const ReadOptions& options = {}) const;
+
+  // Every tensor by its full name, and the full names of those that make up a module.
+  const StoredTensors& tensors() const { return tensors_; }
+  std::vector<std::string> tensor_names(std::string_view module) const;
+
+ private:
+  // A module's tensors are those whose names begin with `prefix`, or one entry of each.
+  struct Place {
+    std::string prefix;
+    int64_t expert = -1;
+  };
+
+  void find_modules();
+  void add_stacked_experts(std::string_view parameter, const Tensor& blocks);
+  const Place& place_of(std::string_view module) const;
+  StoredTensors tensors_of(std::string_view module) const;
+
+  std::string path_;
+  std::string config_json_;
+  Config config_;
+  StoredTensors tensors_;
+  std::map<std::string, Place, std::less<>> modules_;
+  std::vector<std::string> module_names_;
+};
+
+}  // namespace bitkiln
