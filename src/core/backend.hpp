@@ -28,7 +28,7 @@ struct Call {
   int64_t x_stride = 0;     // elements from one row to the next; any value from 0 up
   void* y = nullptr;        // [rows, out_features], contiguous, aligned only to its element
 
-  const void* bias = nullptr;  // [out_features], or null
+  const void* bias = nullptr;      // [out_features], or null
   DType bias_dtype = DType::kF32;  // kF16, kBF16 or kF32
 
   std::byte* workspace = nullptr;  // workspace_bytes(*this), aligned as `packed` is, uninitialised

@@ -5,7 +5,8 @@
 #include "core/threads.hpp"
 #include "core/weight.hpp"
 
-// The plain, exact meaning of a Weight, which dequantize returns and every kernel is tested against.
+// The plain, exact meaning of a Weight, which dequantize returns and every kernel is tested
+// against.
 namespace bitkiln {
 
 // Rows [first_channel, first_channel + count) of V, as fp32 [count, columns].

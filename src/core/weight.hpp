@@ -53,7 +53,8 @@ struct Codes {
 
   // uint32 [channels, row_words()]. A row holds each run as a stream of fields (see get_field) that
   // starts on a word; spare bits are zero. Trellis codes come in indivisible 16x16 tiles instead,
-  // which fill the same bytes as [channels / 16][columns / 16][8 · bits] words, each as EXL3 has it.
+  // which fill the same bytes as [channels / 16][columns / 16][8 · bits] words, each as EXL3 has
+  // it.
   Tensor words;
 
   int64_t columns() const;

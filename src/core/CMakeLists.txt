@@ -1,0 +1,13 @@
+bitkiln_component(core
+  SOURCES
+    arrangement.cpp
+    dtype.cpp
+    lowering.cpp
+    matrix.cpp
+    tensor.cpp
+    text.cpp
+    threads.cpp
+    weight.cpp
+    weight_validation.cpp
+  PUBLIC bitkiln::fmt Threads::Threads
+  PRIVATE bitkiln::json bitkiln::xxhash)

@@ -1,0 +1,6 @@
+bitkiln_test(core
+  SOURCES
+    dtype_test.cpp
+    lowering_test.cpp
+    threads_test.cpp
+  LIBRARIES bitkiln_core)

@@ -1,0 +1,80 @@
+#include "support/random_weight.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "core/arithmetic.hpp"
+#include "core/error.hpp"
+
+namespace bitkiln::testing {
+
+Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const int64_t columns = spec.in_features;
+  const int64_t channels = spec.out_features;
+  Weight weight;
+  weight.in_features = columns;
+  weight.out_features = channels;
+  weight.codes.channels = channels;
+  weight.codes.runs = {{columns, spec.bits, spec.symmetric ? 1 << (spec.bits - 1) : 0}};
+  const int64_t row_words = weight.codes.row_words();
+  weight.codes.words = Tensor::zeros(DType::kU32, {channels, row_words});
+  auto* words = weight.codes.words.mutable_data<uint32_t>();
+  std::generate_n(words, channels * row_words, std::ref(random));
+  const int64_t spare_bits = row_words * 32 - columns * spec.bits;
+  for (int64_t n = 1; n <= channels; ++n) words[n * row_words - 1] >>= spare_bits;
+
+  weight.groups = ceil_div(columns, spec.group_size);
+  weight.group_of = consecutive_groups(columns, spec.group_size);
+  auto* group_of = weight.group_of.mutable_data<int32_t>();
+  if (spec.act_order) std::shuffle(group_of, group_of + columns, random);
+
+  const Shape per_group{channels, weight.groups};
+  weight.scale.values = Tensor::zeros(spec.scale_dtype, per_group);
+  const float typical = std::ldexp(3.0F, -spec.bits) / std::sqrt(static_cast<float>(columns));
+  std::uniform_real_distribution<float> magnitude(0.5F * typical, 1.5F * typical);
+  for (int64_t i = 0; i < channels * weight.groups; ++i) {
+    const float scale = magnitude(random);
+    store_float(spec.scale_dtype, weight.scale.values.mutable_data(), i,
+                random() % 2 == 0 ? scale : -scale);
+  }
+  if (!spec.symmetric) {
+    weight.zero_points = Tensor::zeros(DType::kU8, per_group);
+    std::generate_n(weight.zero_points.mutable_data<uint8_t>(), channels * weight.groups,
+                    [&] { return random() % (1U << spec.bits); });
+  }
+  if (spec.bias) weight.bias = random_normal(DType::kF16, {channels}, seed + 1);
+  validate(weight);
+  return weight;
+}
+
+Tensor random_normal(DType dtype, Shape shape, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::normal_distribution<float> normal;
+  Tensor tensor = Tensor::zeros(dtype, std::move(shape));
+  for (int64_t i = 0, size = tensor.size(); i < size; ++i) {
+    store_float(dtype, tensor.mutable_data(), i, normal(random));
+  }
+  return tensor;
+}
+
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  if (actual.size() != expected.size()) {
+    fail("cannot compare {} with {}", actual.describe(), expected.describe());
+  }
+  double error = 0;
+  double largest = 0;
+  for (int64_t i = 0, size = actual.size(); i < size; ++i) {
+    const double difference = std::fabs(double{actual.float_at(i)} - expected.float_at(i));
+    if (std::isnan(difference)) return std::numeric_limits<double>::infinity();
+    error = std::max(error, difference);
+    largest = std::max<double>(largest, std::fabs(expected.float_at(i)));
+  }
+  return error == 0 ? 0 : error / largest;
+}
+
+double tolerance(DType dtype) { return dtype == DType::kBF16 ? 1e-2 : 2e-3; }
+
+}  // namespace bitkiln::testing
