@@ -2,8 +2,10 @@ bitkiln_component(core
   SOURCES
     arrangement.cpp
     dtype.cpp
+    hadamard_matrices.cpp
     lowering.cpp
     matrix.cpp
+    reference.cpp
     tensor.cpp
     text.cpp
     threads.cpp
