@@ -1,0 +1,17 @@
+add_library(bitkiln SHARED
+  boundary.cpp
+)
+add_library(bitkiln::bitkiln ALIAS bitkiln)
+target_include_directories(bitkiln PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(bitkiln PRIVATE bitkiln_core)
+foreach(component formats jit cpu cuda)
+  target_link_libraries(bitkiln PRIVATE $<TARGET_NAME_IF_EXISTS:bitkiln_${component}>)
+endforeach()
+target_compile_definitions(bitkiln PRIVATE BITKILN_VERSION="${PROJECT_VERSION}")
+target_compile_options(bitkiln PRIVATE -Wall -Wextra)
+target_link_options(bitkiln PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+set_property(TARGET bitkiln PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+install(TARGETS bitkiln LIBRARY DESTINATION bitkiln/lib COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,208 @@
+/* bitkiln: the linear layers of quantized language models, on CPUs and NVIDIA GPUs.
+ *
+ * A function that can fail returns a status, writes its results through its last arguments only on
+ * success, and leaves a message for bitkiln_last_error(). Handles are immutable, so any number of
+ * threads may use one at once. Each _free function accepts NULL. */
+#ifndef BITKILN_BITKILN_H_
+#define BITKILN_BITKILN_H_
+
+#include <stdint.h>
+
+#define BITKILN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef int32_t bitkiln_status;
+enum {
+  BITKILN_OK = 0,
+  BITKILN_ERROR = 1,
+  BITKILN_FORMAT_ERROR = 2, /* a checkpoint, configuration or saved weight cannot be read */
+  BITKILN_OUT_OF_MEMORY = 3 /* host memory */
+};
+
+/* The message of the calling thread's latest failure. */
+BITKILN_API const char* bitkiln_last_error(void);
+
+BITKILN_API const char* bitkiln_version(void);
+
+/* ---- Tensors, devices and threads ---- */
+
+typedef int32_t bitkiln_dtype;
+enum {
+  BITKILN_BOOL = 0,
+  BITKILN_UINT8 = 1,
+  BITKILN_INT8 = 2,
+  BITKILN_UINT16 = 3,
+  BITKILN_INT16 = 4,
+  BITKILN_UINT32 = 5,
+  BITKILN_INT32 = 6,
+  BITKILN_UINT64 = 7,
+  BITKILN_INT64 = 8,
+  BITKILN_FLOAT16 = 9,
+  BITKILN_BFLOAT16 = 10,
+  BITKILN_FLOAT32 = 11,
+  BITKILN_FLOAT64 = 12,
+  BITKILN_FLOAT8_E4M3FN = 13,
+  BITKILN_FLOAT8_E5M2 = 14,
+  BITKILN_FLOAT8_E4M3FNUZ = 15,
+  BITKILN_FLOAT8_E5M2FNUZ = 16,
+  BITKILN_FLOAT8_E8M0FNU = 17,
+  BITKILN_FLOAT4_E2M1FN_X2 = 18
+};
+
+/* The values are DLPack's. */
+enum { BITKILN_CPU = 1, BITKILN_CUDA = 2 };
+
+typedef struct bitkiln_device {
+  int32_t type;
+  int32_t index;
+} bitkiln_device;
+
+/* A view of the caller's memory, with at most 16 dimensions. No function keeps it. */
+typedef struct bitkiln_tensor {
+  void* data;
+  bitkiln_device device;
+  int32_t ndim;
+  bitkiln_dtype dtype;
+  const int64_t* shape;
+  const int64_t* strides; /* in elements; NULL for contiguous rows */
+} bitkiln_tensor;
+
+/* The caller's thread pool. Where a function is given NULL, it uses a pool of the library's own. */
+typedef struct bitkiln_threads {
+  int32_t count;
+  /* Runs task(context, i) once for each i below `tasks`, and returns when all have ended. */
+  void (*parallel_for)(void* pool, int64_t tasks, void (*task)(const void* context, int64_t i),
+                       const void* context);
+  void* pool;
+} bitkiln_threads;
+
+/* The number of GPUs that can be used: 0 without a driver. */
+BITKILN_API int32_t bitkiln_cuda_device_count(void);
+
+/* ---- Weights: a quantized matrix and its bias in host memory, whatever its format ---- */
+
+typedef struct bitkiln_weight bitkiln_weight;
+
+/* Reads the `count` host tensors that a checkpoint stores for one module. `names` lack the module's
+ * prefix ("qweight"). `config` is the JSON of the quantization_config, whose per-module rules are
+ * matched against `module`. */
+BITKILN_API bitkiln_status bitkiln_weight_from_tensors(const char* const* names,
+                                                       const bitkiln_tensor* tensors, int64_t count,
+                                                       const char* config, const char* module,
+                                                       bitkiln_weight** weight);
+
+/* Rounds a host matrix [out_features, in_features] to the nearest codes. `bias` may be NULL. A
+ * group size of -1 means the whole row. */
+BITKILN_API bitkiln_status bitkiln_weight_from_float(const bitkiln_tensor* matrix,
+                                                     const bitkiln_tensor* bias, int32_t bits,
+                                                     int64_t group_size, int32_t symmetric,
+                                                     const bitkiln_threads* threads,
+                                                     bitkiln_weight** weight);
+
+BITKILN_API int64_t bitkiln_weight_in_features(const bitkiln_weight* weight);
+BITKILN_API int64_t bitkiln_weight_out_features(const bitkiln_weight* weight);
+
+/* Fills `dense`, a contiguous host tensor [out_features, in_features] of float16, bfloat16 or
+ * float32, with the exact weight, transforms included. */
+BITKILN_API bitkiln_status bitkiln_weight_dequantize(const bitkiln_weight* weight,
+                                                     const bitkiln_tensor* dense,
+                                                     const bitkiln_threads* threads);
+
+/* Hands `write` the weight's saved form, which every later release can load. */
+BITKILN_API bitkiln_status bitkiln_weight_save(const bitkiln_weight* weight,
+                                               void (*write)(void* context, const void* bytes,
+                                                             int64_t size),
+                                               void* context);
+BITKILN_API bitkiln_status bitkiln_weight_load(const void* bytes, int64_t size,
+                                               bitkiln_weight** weight);
+
+BITKILN_API void bitkiln_weight_free(bitkiln_weight* weight);
+
+/* ---- Checkpoints ---- */
+
+typedef struct bitkiln_checkpoint bitkiln_checkpoint;
+
+/* Opens a model's directory, or one safetensors file, reading only the headers. */
+BITKILN_API bitkiln_status bitkiln_checkpoint_open(const char* path,
+                                                   bitkiln_checkpoint** checkpoint);
+
+/* The quantized modules. A name lives as long as the checkpoint; past the last one it is NULL. */
+BITKILN_API int64_t bitkiln_checkpoint_module_count(const bitkiln_checkpoint* checkpoint);
+BITKILN_API const char* bitkiln_checkpoint_module_name(const bitkiln_checkpoint* checkpoint,
+                                                       int64_t index);
+
+BITKILN_API bitkiln_status bitkiln_checkpoint_weight(const bitkiln_checkpoint* checkpoint,
+                                                     const char* module, bitkiln_weight** weight);
+
+BITKILN_API void bitkiln_checkpoint_free(bitkiln_checkpoint* checkpoint);
+
+/* ---- Layers: a weight packed for one device ---- */
+
+typedef struct bitkiln_linear bitkiln_linear;
+
+enum { BITKILN_ACTIVATIONS_EXACT = 0, BITKILN_ACTIVATIONS_INT8 = 1, BITKILN_ACTIVATIONS_FP8 = 2 };
+
+/* All zeros, like a NULL pointer to it, gives the defaults. */
+typedef struct bitkiln_options {
+  int32_t activations;
+  int32_t batch_invariant; /* a row's result does not depend on the other rows or their number */
+  int32_t reserved[6];     /* zeros */
+} bitkiln_options;
+
+/* What a multiplication may use. All zeros, like a NULL pointer to it, gives the defaults. */
+typedef struct bitkiln_call {
+  void* stream;    /* GPU: a CUstream or cudaStream_t */
+  void* workspace; /* on the layer's device, for this call alone; on a CPU it may be NULL */
+  int64_t workspace_bytes;
+  const bitkiln_threads* threads; /* CPU */
+} bitkiln_call;
+
+/* The layer keeps nothing of `weight`. */
+BITKILN_API bitkiln_status bitkiln_linear_create(const bitkiln_weight* weight,
+                                                 bitkiln_device device,
+                                                 const bitkiln_options* options,
+                                                 const bitkiln_threads* threads,
+                                                 bitkiln_linear** linear);
+
+BITKILN_API int64_t bitkiln_linear_in_features(const bitkiln_linear* linear);
+BITKILN_API int64_t bitkiln_linear_out_features(const bitkiln_linear* linear);
+BITKILN_API int64_t bitkiln_linear_nbytes(const bitkiln_linear* linear);
+
+/* The workspace that bitkiln_linear_forward needs for the same arguments. */
+BITKILN_API bitkiln_status bitkiln_linear_workspace_bytes(const bitkiln_linear* linear,
+                                                          const bitkiln_tensor* x,
+                                                          const bitkiln_tensor* y,
+                                                          const bitkiln_call* call, int64_t* bytes);
+
+/* y = x · weightᵀ + bias. x is [..., in_features], with contiguous and evenly spaced rows, and y is
+ * contiguous [..., out_features]. Both are float16, bfloat16 or, on a CPU, float32. On a GPU this
+ * only queues work on the stream. */
+BITKILN_API bitkiln_status bitkiln_linear_forward(const bitkiln_linear* linear,
+                                                  const bitkiln_tensor* x, const bitkiln_tensor* y,
+                                                  const bitkiln_call* call);
+
+/* Compiles now whatever any number of rows will need; otherwise it is done on first use. */
+BITKILN_API bitkiln_status bitkiln_linear_prepare(const bitkiln_linear* linear,
+                                                  bitkiln_dtype dtype);
+
+/* Which kernel runs for this many rows. The text lives until the thread next asks for one. */
+BITKILN_API bitkiln_status bitkiln_linear_explain(const bitkiln_linear* linear, int64_t rows,
+                                                  bitkiln_dtype dtype, const char** explanation);
+
+/* Unpacks the layer's weight. */
+BITKILN_API bitkiln_status bitkiln_linear_weight(const bitkiln_linear* linear,
+                                                 const bitkiln_threads* threads,
+                                                 bitkiln_weight** weight);
+
+BITKILN_API void bitkiln_linear_free(bitkiln_linear* linear);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* BITKILN_BITKILN_H_ */

@@ -1,0 +1,5 @@
+import sys
+
+from bitkiln.commands import main
+
+sys.exit(main())
