@@ -1,0 +1,32 @@
+bitkiln_component(cpu
+  SOURCES backend.cpp dispatch.cpp isa.cpp layout.cpp multiply.cpp plan.cpp prepare.cpp
+          transforms.cpp
+  PUBLIC bitkiln_core)
+
+# Compiles files of simd/ for one instruction set, into a namespace of that name.
+function(bitkiln_cpu_kernels isa)
+  cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
+  list(TRANSFORM ARG_SOURCES PREPEND simd/)
+  add_library(bitkiln_cpu_${isa} OBJECT ${ARG_SOURCES})
+  target_link_libraries(bitkiln_cpu_${isa} PRIVATE bitkiln_core)
+  target_compile_definitions(bitkiln_cpu_${isa} PRIVATE BITKILN_ISA=${isa})
+  # The kernels rely on unrolling and on constants, so they are optimised in every kind of build.
+  target_compile_options(bitkiln_cpu_${isa} PRIVATE -O2 -Wall -Wextra -ffp-contract=off ${ARG_FLAGS})
+  target_sources(bitkiln_cpu PRIVATE $<TARGET_OBJECTS:bitkiln_cpu_${isa}>)
+  set_property(TARGET bitkiln_cpu APPEND PROPERTY BITKILN_ISAS ${isa})
+endfunction()
+
+set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)
+  bitkiln_cpu_kernels(avx2 FLAGS ${avx2} SOURCES ${everything})
+  bitkiln_cpu_kernels(avx_vnni FLAGS ${avx2} -mavxvnni SOURCES int8_engine.cpp)
+  bitkiln_cpu_kernels(avx512 FLAGS ${avx512} SOURCES ${everything})
+  bitkiln_cpu_kernels(avx512_vnni FLAGS ${avx512} -mavx512vnni SOURCES int8_engine.cpp)
+  bitkiln_cpu_kernels(avx512_bf16 FLAGS ${avx512} -mavx512bf16 SOURCES bf16_engine.cpp)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  bitkiln_cpu_kernels(neon FLAGS -march=armv8.2-a+dotprod SOURCES ${everything})
+else()
+  message(FATAL_ERROR "bitkiln runs on x86-64 and AArch64, not on ${CMAKE_SYSTEM_PROCESSOR}")
+endif()

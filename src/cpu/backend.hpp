@@ -3,12 +3,15 @@
 #include <memory>
 
 #include "core/backend.hpp"
+#include "cpu/isa.hpp"
 
 namespace bitkiln::cpu {
 
 // What to pass to lower().
 constexpr int kSlotMultiple = 32;
 
-std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options);
+// `isa` must be supported. The packed bytes are the same for every one, and for all options.
+std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options,
+                                      Isa isa = chosen_isa());
 
 }  // namespace bitkiln::cpu

@@ -1,0 +1,76 @@
+#include "cpu/backend.hpp"
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "cpu/plan.hpp"
+#include "cpu/steps.hpp"
+#include "cpu/workers.hpp"
+
+namespace bitkiln::cpu {
+namespace {
+
+const Threads& threads_of(const Call& call) {
+  return call.threads != nullptr ? *call.threads : one_thread();
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Blueprint& blueprint, const LayerOptions& options, Isa isa)
+      : layer_(blueprint, options, isa) {}
+
+  int64_t matrix_bytes() const override { return layer_.layout.bytes(); }
+
+  void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const override {
+    layer_.layout.pack(matrix, bytes, threads);
+  }
+
+  Matrix unpack(const std::byte* bytes, const Threads& threads) const override {
+    return layer_.layout.unpack(bytes, threads);
+  }
+
+  int64_t workspace_bytes(const Call& call) const override { return plan_of(call).workspace_bytes; }
+
+  void multiply(const Call& call) const override {
+    const Plan plan = plan_of(call);
+    for (int64_t first = 0; first < call.rows; first += plan.batch_rows) {
+      const Batch batch{layer_, plan, call, first, std::min(plan.batch_rows, call.rows - first)};
+      const auto run = [&](auto step, int64_t items, int64_t grain) {
+        share_out(threads_of(call), plan.workers, items, grain,
+                  [&](int64_t item, int64_t worker) { step(batch, item, batch.scratch(worker)); });
+      };
+      run(prepare_row, batch.rows, rows_per_claim(layer_.slots));
+      run(multiply_block, count_blocks(batch), plan.claimed_blocks);
+      if (layer_.after) {
+        run(transform_products, batch.rows, rows_per_claim(layer_.blueprint.matrix.channels));
+      }
+    }
+  }
+
+  // The kernels were built with the library.
+  void prepare(DType /*dtype*/, int /*device*/) const override {}
+
+  std::string explain(int64_t rows, DType dtype, int /*device*/) const override {
+    const Method& method = layer_.method_for(rows, dtype);
+    return text("cpu {}: {}, decoded {}, {} products{}", name_of(layer_.kernels.isa),
+                layer_.layout.format().describe(),
+                rows <= method.kernels.front().fused_rows ? "in registers" : "a panel at a time",
+                method.engine->name, layer_.rounds_units ? " of activations rounded to int8" : "");
+  }
+
+ private:
+  Plan plan_of(const Call& call) const {
+    return {layer_, call.rows, call.dtype, threads_of(call).count()};
+  }
+
+  Layer layer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options,
+                                      Isa isa) {
+  return std::make_unique<CpuBackend>(blueprint, options, isa);
+}
+
+}  // namespace bitkiln::cpu

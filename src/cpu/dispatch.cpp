@@ -1,0 +1,61 @@
+#include "cpu/dispatch.hpp"
+
+#include <array>
+
+#include "core/error.hpp"
+
+// Each build of simd/ defines some of these in a namespace of its own.
+#define BITKILN_DECLARE_KERNELS(isa)               \
+  namespace bitkiln::cpu::isa {                    \
+  extern const RowKernels kRowKernels;             \
+  extern const TransformKernels kTransformKernels; \
+  extern const Engine kFp32Engine;                 \
+  extern const Engine kInt8Engine;                 \
+  extern const Engine kBf16Engine;                 \
+  }
+
+BITKILN_DECLARE_KERNELS(avx2)
+BITKILN_DECLARE_KERNELS(avx_vnni)
+BITKILN_DECLARE_KERNELS(avx512)
+BITKILN_DECLARE_KERNELS(avx512_vnni)
+BITKILN_DECLARE_KERNELS(avx512_bf16)
+BITKILN_DECLARE_KERNELS(neon)
+
+namespace bitkiln::cpu {
+namespace {
+
+constexpr std::array kBuilds = {
+#if defined(__x86_64__)
+    Kernels{Isa::kAvx2, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
+            &avx2::kInt8Engine, nullptr},
+    Kernels{Isa::kAvxVnni, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
+            &avx_vnni::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
+            &avx512::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512Vnni, &avx512::kRowKernels, &avx512::kTransformKernels,
+            &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512Bf16, &avx512::kRowKernels, &avx512::kTransformKernels,
+            &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, &avx512_bf16::kBf16Engine},
+#else
+    Kernels{Isa::kNeon, &neon::kRowKernels, &neon::kTransformKernels, &neon::kFp32Engine,
+            &neon::kInt8Engine, nullptr},
+#endif
+};
+
+}  // namespace
+
+std::vector<Isa> built_isas() {
+  std::vector<Isa> isas;
+  isas.reserve(kBuilds.size());
+  for (const Kernels& build : kBuilds) isas.push_back(build.isa);
+  return isas;
+}
+
+const Kernels& kernels_of(Isa isa) {
+  for (const Kernels& build : kBuilds) {
+    if (build.isa == isa) return build;
+  }
+  fail("{} belongs to another architecture", name_of(isa));
+}
+
+}  // namespace bitkiln::cpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cpu/isa.hpp"
+#include "cpu/kernels.hpp"
+
+namespace bitkiln::cpu {
+
+struct Kernels {
+  Isa isa;
+  const RowKernels* rows;
+  const TransformKernels* transforms;
+  const Engine* fp32;  // runs every format
+  const Engine* int8;
+  const Engine* bf16;  // or null
+};
+
+// Only those of a supported instruction set may be called.
+const Kernels& kernels_of(Isa isa);
+
+}  // namespace bitkiln::cpu

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "core/matrix.hpp"
+
+// What the code in simd/, which is compiled once per instruction set, offers to the rest. Nothing
+// here may have a body: the linker could keep a copy built with instructions that the CPU lacks.
+namespace bitkiln::cpu {
+
+// A kernel call covers one *panel* of channels and one *span* of slots, in *chunks*. A span holds
+// whole units of one segment.
+constexpr int kPanel = 64;
+constexpr int kSpan = 128;
+constexpr int kChunk = 16;
+constexpr int kSpanUnits = kSpan / kChunk;
+
+// A row's true entries in one unit are `scale` times its cells, which add up to `sum`.
+struct UnitTerms {
+  float sum;
+  float scale;
+};
+
+// For each row r, channel c and unit u:
+//   sums[r][c] += (Σ operand[c] · x[r] − offsets[u][c] · terms.sum) · terms.scale · scales[u][c]
+// Every path does this in the same order, so a row's bits do not depend on `rows`.
+struct SpanProduct {
+  const std::byte* codes;
+  int slots;
+  int unit;
+  int bits;
+  int rows;
+  const float* scales;     // [units][kPanel]
+  const float* offsets;    // [units][kPanel], or null if they are all zero
+  const uint32_t* x;       // [rows][kSpan / depth] cells
+  const UnitTerms* terms;  // [rows][kSpanUnits]
+  float* sums;             // [rows][kPanel]
+
+  // If MatrixFormat::rounds_to_int8, the tables belong to the decoder, and those above do nothing.
+  const float* inner_scales;
+  const float* inner_offsets;
+};
+
+struct SpanKernel {
+  void (*multiply)(const SpanProduct& product);  // null if the engine cannot run these codes
+  // A code's value is operand · factor + centre, since some decoders save work by stopping short.
+  float factor;
+  int centre;
+  int fused_rows;  // up to this many rows, codes are decoded in registers and not into a buffer
+};
+
+// One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.
+struct Engine {
+  const char* name;
+  int depth;
+  SpanKernel (*kernel_for)(Element element, int bits, bool rounds_to_int8);
+  // Narrows `count` entries, a multiple of kChunk, that the cells' type holds exactly.
+  void (*encode)(const float* values, int count, uint32_t* cells);
+};
+
+// One span's entries of a panel's tables.
+struct SpanTables {
+  int units;
+  ScaleKind kind;
+  const std::byte* scales;
+  const float* unit_factors;
+  const std::byte* zero_points;  // or null
+  bool narrow_zero_points;
+  int offset;  // added to each zero point
+};
+
+// What follows the matrix for a run of channels. Each table may be null.
+struct Finish {
+  const float* channel_factors;
+  float row_factor;
+  const float* bias;
+};
+
+struct RowKernels {
+  void (*widen_tables)(const SpanTables& tables, float* scales, float* offsets);
+
+  // Between fp32 and kF16, kBF16 or kF32.
+  void (*load)(DType dtype, const void* source, int64_t count, float* values);
+  void (*store)(const float* values, int64_t count, DType dtype, void* destination);
+
+  float (*peak)(const float* values, int64_t count);  // the largest magnitude, or NaN
+  void (*scale)(float* values, int64_t count, float factor);
+  void (*multiply)(float* values, int64_t count, const float* factors);
+  // An index of -1 gives zero.
+  void (*gather)(const float* source, const int32_t* indices, int64_t count, float* values);
+  // Replaces each value by the nearest integer in -128..127 to its quotient by `step`.
+  void (*round_to_int8)(float* values, int64_t count, float step);
+
+  // Fills in each unit's terms for a kernel's `factor`, after rounding it to int8 if asked to.
+  void (*measure_units)(float* values, int count, int unit, bool round, float factor,
+                        UnitTerms* terms);
+  // Stores values · channel_factors · row_factor + bias.
+  void (*finish)(const float* values, int64_t count, const Finish& finish, DType dtype,
+                 void* destination);
+};
+
+struct TransformKernels {
+  // The unnormalised Sylvester transform of each `block` of `count` values, in place.
+  void (*sylvester)(float* values, int64_t count, int64_t block);
+  // result[a][i] = Σ_c signs[a · row_stride + c · column_stride] · values[c][i], for i < length.
+  void (*mix)(const float* values, int order, int64_t length, const int8_t* signs, int row_stride,
+              int column_stride, float* result);
+};
+
+}  // namespace bitkiln::cpu

@@ -1,0 +1,62 @@
+// Dot products of bf16 pairs, for rows that are bf16 already. Every code is exactly a bf16 too, and
+// scales come after the sums, so nothing is rounded that the fp32 engine would keep.
+#include "cpu/simd/codes.hpp"
+#include "cpu/simd/tile.hpp"
+
+namespace bitkiln::cpu::BITKILN_ISA {
+namespace {
+
+BITKILN_INLINE U32 pair_of(F32 first, F32 second) {
+  return as<U32>(first) >> 16 | (as<U32>(second) & 0xFFFF0000);
+}
+
+// A quad's two cells hold its slots 0 and 2, and 1 and 3, which is how its 16-bit halves fall.
+struct Bf16 {
+  using Sum = F32;
+  static constexpr int kDepth = 2;
+  static constexpr int kBatch = 1;
+  static constexpr int kTileVectors = 4;
+  static constexpr int kTileRows = 6;
+  static constexpr int fused_vectors(int /*rows*/) { return 4; }
+
+  template <class Codes>
+  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot) {
+    const int byte = slot / 2 % 2;
+    if constexpr (Codes::kLooksUp) {
+      const U32 even = lane_numbers() * 2;
+      const U32 table = pair_of(Codes::value_of(even), Codes::value_of(even + 1));
+      return permute_halves(table, Codes::unmasked(codes, channel, slot, byte));
+    } else {
+      const int first = slot / 4 * 4 + byte;
+      return pair_of(Codes::value(codes, channel, first), Codes::value(codes, channel, first + 2));
+    }
+  }
+
+  BITKILN_INLINE static F32 dot(F32 sum, const U32* cells, const uint32_t* x) {
+    return dot_bfloats(sum, cells[0], splat(*x));
+  }
+
+  template <class Codes>
+  static SpanKernel of() {
+    constexpr int kFusedRows = Codes::kLooksUp ? 4 : 0;
+    return {multiply_span<Bf16, Codes, kFusedRows>, Codes::kFactor, Codes::kCentre, kFusedRows};
+  }
+};
+
+SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
+  return rounds_to_int8 ? SpanKernel{} : scalar_kernel<Bf16>(element, bits);
+}
+
+void encode(const float* values, int count, uint32_t* cells) {
+  const U32 lanes = lane_numbers();
+  const U32 order = (lanes & ~3U) | (lanes & 1) << 1 | (lanes >> 1 & 1);
+  for (int i = 0; i < count; i += kLanes) {
+    store(cells + i / Bf16::kDepth, narrow(as<U32>(permute(load<F32>(values + i), order)) >> 16));
+  }
+}
+
+}  // namespace
+
+extern const Engine kBf16Engine{"bf16", Bf16::kDepth, kernel_for, encode};
+
+}  // namespace bitkiln::cpu::BITKILN_ISA

@@ -1,0 +1,213 @@
+// The steps around the matrix, each over one run of floats.
+#include "cpu/kernels.hpp"
+#include "cpu/simd/codes.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace bitkiln::cpu::BITKILN_ISA {
+namespace {
+
+// Up to a vector's worth of an array's entries.
+struct Piece {
+  int64_t first;
+  int64_t count;
+
+  template <class Vector>
+  BITKILN_INLINE Vector read(const void* array) const {
+    constexpr size_t kSize = sizeof(Vector) / kLanes;
+    Vector v{};
+    __builtin_memcpy(&v, static_cast<const std::byte*>(array) + first * kSize, count * kSize);
+    return v;
+  }
+
+  template <class Vector>
+  BITKILN_INLINE void write(void* array, Vector v) const {
+    constexpr size_t kSize = sizeof(Vector) / kLanes;
+    __builtin_memcpy(static_cast<std::byte*>(array) + first * kSize, &v, count * kSize);
+  }
+};
+
+template <class Body>
+[[gnu::flatten]] inline void for_pieces(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(Piece{first, kLanes});
+  if (first < count) body(Piece{first, count % kLanes});
+}
+
+BITKILN_INLINE F32 from_bfloat(I16 v) { return as<F32>(widen(v) << 16); }
+
+BITKILN_INLINE I16 to_bfloat(F32 v) {
+  const auto bits = as<U32>(v);
+  const U32 rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return narrow((magnitude_bits(v) > 0x7F800000 ? bits | 0x400000 : rounded) >> 16);
+}
+
+BITKILN_INLINE void write_as(DType dtype, const Piece& piece, void* array, F32 v) {
+  if (dtype == DType::kF32) return piece.write(array, v);
+  piece.write(array, dtype == DType::kF16 ? to_half(v) : to_bfloat(v));
+}
+
+void load_row(DType dtype, const void* source, int64_t count, float* values) {
+  for_pieces(count, [=](const Piece& piece) {
+    if (dtype == DType::kF32) return piece.write(values, piece.read<F32>(source));
+    const auto bits = piece.read<I16>(source);
+    piece.write(values, dtype == DType::kF16 ? from_half(bits) : from_bfloat(bits));
+  });
+}
+
+void store_row(const float* values, int64_t count, DType dtype, void* destination) {
+  for_pieces(count, [=](const Piece& piece) {
+    write_as(dtype, piece, destination, piece.read<F32>(values));
+  });
+}
+
+void finish_row(const float* values, int64_t count, const Finish& finish, DType dtype,
+                void* destination) {
+  for_pieces(count, [=](const Piece& piece) {
+    F32 v = piece.read<F32>(values);
+    if (finish.channel_factors != nullptr) v *= piece.read<F32>(finish.channel_factors);
+    v *= finish.row_factor;
+    if (finish.bias != nullptr) v += piece.read<F32>(finish.bias);
+    write_as(dtype, piece, destination, v);
+  });
+}
+
+float peak(const float* values, int64_t count) {
+  I32 largest{};
+  for_pieces(count, [&](const Piece& piece) {
+    largest = max(largest, magnitude_bits(piece.read<F32>(values)));
+  });
+  return largest_magnitude(largest);
+}
+
+void scale(float* values, int64_t count, float factor) {
+  for_pieces(count,
+             [=](const Piece& piece) { piece.write(values, piece.read<F32>(values) * factor); });
+}
+
+void multiply(float* values, int64_t count, const float* factors) {
+  for_pieces(count, [=](const Piece& piece) {
+    piece.write(values, piece.read<F32>(values) * piece.read<F32>(factors));
+  });
+}
+
+void gather_row(const float* source, const int32_t* indices, int64_t count, float* values) {
+  for_pieces(count, [=](const Piece& piece) {
+    piece.write(values, gather(source, piece.read<I32>(indices)));
+  });
+}
+
+void round_to_int8(float* values, int64_t count, float step) {
+  for_pieces(count, [=](const Piece& piece) {
+    piece.write(values, nearest_int8(piece.read<F32>(values) / step));
+  });
+}
+
+// Returns the step, which is infinite or NaN if any value is.
+BITKILN_INLINE float round_unit(float* values, int unit) {
+  I32 largest{};
+  for (int i = 0; i < unit; i += kLanes) {
+    largest = max(largest, magnitude_bits(load<F32>(values + i)));
+  }
+  constexpr float kLeastPeak = 0x1p-118F;  // keeps the step and its inverse normal
+  const float peak = max(kLeastPeak, largest_magnitude(largest));
+  const float inverse = 127 / peak;
+  for (int i = 0; i < unit; i += kLanes) {
+    store(values + i, nearest_int8(load<F32>(values + i) * inverse));
+  }
+  return peak * (1.0F / 127);
+}
+
+void measure_units(float* values, int count, int unit, bool round, float factor, UnitTerms* terms) {
+  const float inverse = 1 / factor;
+  for (const float* end = values + count; values < end; values += unit, ++terms) {
+    const float step = round ? round_unit(values, unit) : 1;
+    F32 sums{};
+    for (int i = 0; i < unit; i += kLanes) sums += load<F32>(values + i);
+    *terms = {sum_of_lanes(sums) * inverse, step * factor};
+  }
+}
+
+// Fills table[units][kPanel] with entries(unit, channel).
+template <class Entries>
+[[gnu::flatten]] inline void fill_table(int units, float* table, Entries entries) {
+  for (ptrdiff_t unit = 0; unit < units; ++unit, table += kPanel) {
+    BITKILN_UNROLL
+    for (int c = 0; c < kPanel; c += kLanes) store<F32>(table + c, entries(unit, c));
+  }
+}
+
+// A table is read a few lines at a time, too slowly for the hardware to see a stream in it.
+BITKILN_INLINE const std::byte* entry_of(const std::byte* table, ptrdiff_t offset, int channel) {
+  constexpr ptrdiff_t kAhead = 1024;
+  if (channel % 16 == 0) prefetch(table + offset + kAhead);
+  return table + offset;
+}
+
+BITKILN_INLINE U32 load_nibbles(const std::byte* table, ptrdiff_t unit, int channel) {
+  constexpr int kHalf = kPanel / 2;
+  const U32 pairs = load_bytes(entry_of(table, unit * kHalf + channel % kHalf, channel));
+  return channel < kHalf ? pairs & 15 : pairs >> 4;
+}
+
+void widen_scales(const SpanTables& tables, float* scales) {
+  const std::byte* table = tables.scales;
+  const auto at = [=](ptrdiff_t unit, int channel, int size) {
+    return entry_of(table, (unit * kPanel + channel) * size, channel);
+  };
+  const int units = tables.units;
+  const F32 nan = splat(__builtin_nanf(""));
+  switch (tables.kind) {
+    case ScaleKind::kNone:
+      return fill_table(units, scales, [](ptrdiff_t, int) { return splat(1.0F); });
+    case ScaleKind::kF16:
+      return fill_table(units, scales,
+                        [=](ptrdiff_t u, int c) { return from_half(load<I16>(at(u, c, 2))); });
+    case ScaleKind::kBF16:
+      return fill_table(units, scales,
+                        [=](ptrdiff_t u, int c) { return from_bfloat(load<I16>(at(u, c, 2))); });
+    case ScaleKind::kF32:
+      return fill_table(units, scales, [=](ptrdiff_t u, int c) { return load<F32>(at(u, c, 4)); });
+    case ScaleKind::kE4M3:
+      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
+        using Codes = ByteFloatCodes<Element::kE4M3>;
+        constexpr int32_t kNanBits = 0x43F00000;  // the decoder makes 480 of it
+        const F32 value = Codes::value(at(u, c, 1), 0, 0) * Codes::kFactor;
+        return magnitude_bits(value) == kNanBits ? nan : value;
+      });
+    case ScaleKind::kE8M0:
+      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
+        const U32 exponent = load_bytes(at(u, c, 1));
+        return exponent == 255 ? nan : as<F32>(max(exponent << 23, splat(1U << 22)));
+      });
+    case ScaleKind::kSquared:
+      return fill_table(units, scales, [=, factors = tables.unit_factors](ptrdiff_t u, int c) {
+        const F32 root = to_float(load_nibbles(table, u, c) + 1);
+        return from_half(to_half(root * root * factors[u]));
+      });
+  }
+}
+
+void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
+  widen_scales(tables, scales);
+  if (offsets == nullptr) return;
+  const std::byte* table = tables.zero_points;
+  const U32 offset = splat(static_cast<uint32_t>(tables.offset));
+  if (table == nullptr) {
+    fill_table(tables.units, offsets, [=](ptrdiff_t, int) { return to_float(offset); });
+  } else if (tables.narrow_zero_points) {
+    fill_table(tables.units, offsets,
+               [=](ptrdiff_t u, int c) { return to_float(load_nibbles(table, u, c) + offset); });
+  } else {
+    fill_table(tables.units, offsets, [=](ptrdiff_t u, int c) {
+      return to_float(load_bytes(entry_of(table, u * kPanel + c, c)) + offset);
+    });
+  }
+}
+
+}  // namespace
+
+extern const RowKernels kRowKernels{widen_tables,  load_row,  store_row,  peak,
+                                    scale,         multiply,  gather_row, round_to_int8,
+                                    measure_units, finish_row};
+
+}  // namespace bitkiln::cpu::BITKILN_ISA

@@ -1,0 +1,248 @@
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/simd/vector.hpp"
+
+// The multiplication, written once. An *arithmetic* says what a cell is, and how to make and
+// multiply cells:
+//   kDepth, kBatch        slots in a cell, and cells in one dot()
+//   Sum                   the type of a vector of sums
+//   cell<Codes>(codes, channel, slot)
+//   dot(sum, cells, x)
+//   kTileRows, kTileVectors, fused_vectors(rows)   the register tiles
+// A few rows take their cells straight from the packed codes. More share a buffer of decoded ones.
+namespace bitkiln::cpu::BITKILN_ISA {
+
+constexpr int kCacheLine = 64;
+
+// Far enough to cover the latency of memory, which the hardware alone does not across pages.
+constexpr ptrdiff_t kPrefetchDistance = 4096;
+
+template <class Arithmetic, int kRows, int kVectors>
+struct Tile {
+  static constexpr int kDepth = Arithmetic::kDepth;
+  static constexpr int kBatch = Arithmetic::kBatch;
+  static constexpr ptrdiff_t kRowCells = kSpan / kDepth;
+
+  typename Arithmetic::Sum sums[kRows][kVectors];
+
+  BITKILN_INLINE void clear() {
+    BITKILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      BITKILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Arithmetic::Sum{};
+    }
+  }
+
+  // Adds the products of kCells cells of each row with source.at(vector, cell).
+  template <int kCells, class Source>
+  BITKILN_INLINE void accumulate(const Source& source, const uint32_t* x) {
+    BITKILN_UNROLL
+    for (int cell = 0; cell < kCells; cell += kBatch) {
+      U32 weights[kVectors][kBatch];
+      BITKILN_UNROLL
+      for (int i = 0; i < kVectors * kBatch; ++i) {
+        weights[i / kBatch][i % kBatch] = source.at(i / kBatch, cell + i % kBatch);
+      }
+      BITKILN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        BITKILN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Arithmetic::dot(sums[r][v], weights[v], x + r * kRowCells + cell);
+        }
+      }
+    }
+  }
+
+  template <bool kHasOffsets>
+  BITKILN_INLINE void add_to(float* totals, const UnitTerms* terms, const float* scales,
+                             const float* offsets) const {
+    BITKILN_UNROLL
+    for (int r = 0; r < kRows; ++r, totals += kPanel, terms += kSpanUnits) {
+      const F32 row_sum = splat(terms->sum);
+      const F32 row_scale = splat(terms->scale);
+      BITKILN_UNROLL
+      for (int v = 0, c = 0; v < kVectors; ++v, c += kLanes) {
+        F32 sum = to_float(sums[r][v]);
+        if constexpr (kHasOffsets) sum = fnma(load<F32>(offsets + c), row_sum, sum);
+        store(totals + c, fma(sum * row_scale, load<F32>(scales + c), load<F32>(totals + c)));
+      }
+    }
+  }
+
+  BITKILN_INLINE void end_unit(const SpanProduct& product, int row, int channel, int unit) const {
+    float* totals = product.sums + ptrdiff_t{row} * kPanel + channel;
+    const UnitTerms* terms = product.terms + ptrdiff_t{row} * kSpanUnits + unit;
+    const int entry = unit * kPanel + channel;
+    if (product.offsets != nullptr) {
+      add_to<true>(totals, terms, product.scales + entry, product.offsets + entry);
+    } else {
+      add_to<false>(totals, terms, product.scales + entry, nullptr);
+    }
+  }
+};
+
+// The cells of one chunk, which starts kFirstSlot slots into the decoder's period.
+template <class Arithmetic, class Codes, int kFirstSlot>
+struct PackedChunk {
+  const std::byte* period;
+
+  BITKILN_INLINE U32 at(int vector, int cell) const {
+    return Arithmetic::template cell<Codes>(period, vector * kLanes,
+                                            kFirstSlot + cell * Arithmetic::kDepth);
+  }
+};
+
+// Calls visit(chunk) for the chunk at `slot`, with its vector 0 at `channel`.
+template <class Arithmetic, class Codes, class Visit>
+BITKILN_INLINE void with_chunk(const std::byte* codes, int channel, unsigned slot,
+                               const Visit& visit) {
+  constexpr size_t kPeriodBytes = Codes::kPeriod * kPanel * Codes::kBits / 8;
+  const std::byte* period =
+      codes + slot / Codes::kPeriod * kPeriodBytes + ptrdiff_t{channel} * Codes::kChannelBytes;
+  if constexpr (Codes::kPeriod > kChunk) {
+    if (slot % Codes::kPeriod != 0) return visit(PackedChunk<Arithmetic, Codes, kChunk>{period});
+  }
+  visit(PackedChunk<Arithmetic, Codes, 0>{period});
+}
+
+template <class Arithmetic, class Codes, int kRows>
+void multiply_fused(const SpanProduct& product) {
+  constexpr int kVectors = Arithmetic::fused_vectors(kRows);
+  constexpr int kChunkBytes = kChunk * kVectors * kLanes * Codes::kBits / 8;
+  const std::byte* codes = product.codes;
+  const std::byte* ahead = codes + kPrefetchDistance;
+  for (int channel = 0; channel < kPanel; channel += kVectors * kLanes) {
+    for (int unit = 0, slot = 0; slot < product.slots; ++unit) {
+      Tile<Arithmetic, kRows, kVectors> tile;
+      tile.clear();
+      const int end = slot + product.unit;
+      do {
+        BITKILN_UNROLL
+        for (int i = 0; i < kChunkBytes; i += kCacheLine) prefetch_to_l2(ahead + i);
+        ahead += kChunkBytes;
+        const uint32_t* x = product.x + slot / Arithmetic::kDepth;
+        with_chunk<Arithmetic, Codes>(
+            codes, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {
+              tile.template accumulate<kChunk / Arithmetic::kDepth>(chunk, x);
+            });
+      } while ((slot += kChunk) < end);
+      tile.end_unit(product, 0, channel, unit);
+    }
+  }
+}
+
+// A span's cells for the channels of one tile: half of a small first-level cache at most.
+template <class Arithmetic>
+using Decoded = U32[kSpan / Arithmetic::kDepth][Arithmetic::kTileVectors];
+
+template <class Arithmetic, class Codes>
+void decode(const SpanProduct& product, int channel, Decoded<Arithmetic>& decoded) {
+  const std::byte* codes = product.codes;
+  for (int slot = 0, slots = product.slots; slot < slots; slot += kChunk) {
+    for (int v = 0; v < Arithmetic::kTileVectors; ++v) {
+      auto* cells = decoded + slot / Arithmetic::kDepth;
+      with_chunk<Arithmetic, Codes>(
+          codes, channel + v * kLanes, slot, [&](const auto& chunk) __attribute__((always_inline)) {
+            U32 values[kChunk / Arithmetic::kDepth];
+            BITKILN_UNROLL
+            for (int i = 0; i < kChunk / Arithmetic::kDepth; ++i) values[i] = chunk.at(0, i);
+            BITKILN_UNROLL
+            for (int i = 0; i < kChunk / Arithmetic::kDepth; ++i) cells[i][v] = values[i];
+          });
+    }
+  }
+}
+
+template <int kVectors>
+struct DecodedCells {
+  const U32 (*cells)[kVectors];
+
+  BITKILN_INLINE U32 at(int vector, int cell) const { return cells[cell][vector]; }
+};
+
+// Asks for the next span's codes at an even pace while this one is multiplied.
+struct Lookahead {
+  const std::byte* next;
+  ptrdiff_t step;  // for each chunk of a tile, kLookaheadLines times
+};
+constexpr int kLookaheadLines = 4;
+
+template <class Arithmetic, int kRows>
+[[gnu::noinline]] void multiply_tile(const SpanProduct& product, const Decoded<Arithmetic>& decoded,
+                                     int row, int channel, Lookahead& lookahead) {
+  constexpr int kDepth = Arithmetic::kDepth;
+  constexpr int kCells = 4;
+  using Block = Tile<Arithmetic, kRows, Arithmetic::kTileVectors>;
+  const uint32_t* x = product.x + row * Block::kRowCells;
+  const uint32_t* next_rows = x + kRows * Block::kRowCells;
+  const std::byte* ahead = lookahead.next;
+  const ptrdiff_t step = lookahead.step;
+  for (int unit = 0, cell = 0; cell < product.slots / kDepth; ++unit) {
+    Block tile;
+    tile.clear();
+    const int end = cell + product.unit / kDepth;
+    do {
+      BITKILN_UNROLL
+      for (int i = 0; i < kLookaheadLines * kCells * kDepth / kChunk; ++i, ahead += step) {
+        prefetch_to_l2(ahead);
+      }
+      BITKILN_UNROLL
+      for (int i = 0; i < kRows * kCells; i += kCacheLine / 4) prefetch(next_rows + i);
+      next_rows += ptrdiff_t{kRows} * kCells;
+      tile.template accumulate<kCells>(DecodedCells<Arithmetic::kTileVectors>{decoded + cell},
+                                       x + cell);
+    } while ((cell += kCells) < end);
+    tile.end_unit(product, row, channel, unit);
+  }
+  lookahead.next = ahead;
+}
+
+template <class Arithmetic, int kRows = Arithmetic::kTileRows>
+BITKILN_INLINE void multiply_rows(int rows, const SpanProduct& product,
+                                  const Decoded<Arithmetic>& decoded, int row, int channel,
+                                  Lookahead& lookahead) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) {
+      return multiply_rows<Arithmetic, kRows - 1>(rows, product, decoded, row, channel, lookahead);
+    }
+  }
+  multiply_tile<Arithmetic, kRows>(product, decoded, row, channel, lookahead);
+}
+
+template <class Arithmetic>
+using Decoder = void (*)(const SpanProduct& product, int channel, Decoded<Arithmetic>& decoded);
+
+template <class Arithmetic>
+[[gnu::noinline]] void multiply_buffered(const SpanProduct& product, Decoder<Arithmetic> decoder) {
+  constexpr int kWidth = Arithmetic::kTileVectors * kLanes;
+  // Tiles of nearly equal height, as a very low one would wait on its own sums.
+  const int tiles = (product.rows + Arithmetic::kTileRows - 1) / Arithmetic::kTileRows;
+  const int height = product.rows / tiles;
+  const int taller = product.rows % tiles;
+  const int lines = tiles * kLookaheadLines;
+  Lookahead lookahead{product.codes + ptrdiff_t{product.slots} * product.bits * kPanel / 8,
+                      (kChunk * kWidth * product.bits / 8 + lines - 1) / lines};
+  Decoded<Arithmetic> decoded;
+  for (int channel = 0; channel < kPanel; channel += kWidth) {
+    decoder(product, channel, decoded);
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = height + (tile < taller ? 1 : 0);
+      multiply_rows<Arithmetic>(rows, product, decoded, row, channel, lookahead);
+      row += rows;
+    }
+  }
+}
+
+template <class Arithmetic, class Codes, int kFusedRows>
+void multiply_span(const SpanProduct& product) {
+  if constexpr (kFusedRows == 0) {
+    multiply_buffered<Arithmetic>(product, decode<Arithmetic, Codes>);
+  } else if (product.rows == kFusedRows) {
+    multiply_fused<Arithmetic, Codes, kFusedRows>(product);
+  } else {
+    multiply_span<Arithmetic, Codes, kFusedRows - 1>(product);
+  }
+}
+
+}  // namespace bitkiln::cpu::BITKILN_ISA

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "core/trellis.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/simd/vector.hpp"
+
+// Decodes what core/trellis.hpp describes. A lane follows 32 consecutive states of a tile, which
+// are the 16 slots of two channels, 8 apart. The last rounding, to fp16, is left out.
+namespace bitkiln::cpu::BITKILN_ISA {
+
+// The fp16 number that the 3inst and mcg codebooks make of a hash's top half. It is always normal.
+BITKILN_INLINE F32 hashed_half(U32 hash) {
+  constexpr uint32_t kRebias = (127 - 15) << 23;
+  constexpr uint32_t kFlipped = (0x3B60 << 13) + kRebias;
+  return as<F32>((as<U32>(as<I32>(hash) >> 3) & 0x81FFE000) ^ kFlipped);
+}
+
+template <Element kCodebook>
+BITKILN_INLINE F32 trellis_value(U32 state) {
+  if constexpr (kCodebook == Element::kTrellisMul1) {
+    const U32 hash = state * trellis::kMul1Multiplier;
+    const U32 pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
+    constexpr float kStep = 1774 * 0x1p-18F;
+    return fma(to_float((pairs + (pairs << 16)) >> 16), splat(kStep),
+               splat(1024 * kStep - 1329.0F / 128));
+  } else {
+    const U32 hash = kCodebook == Element::kTrellisMcg
+                         ? state * trellis::kMcgMultiplier
+                         : state * trellis::k3InstMultiplier + trellis::k3InstIncrement;
+    return hashed_half(hash) + hashed_half(hash << 16);
+  }
+}
+
+constexpr int kTrellisLanes = kPanel / 2;
+
+// The word before each lane's first: the last of the lane before, going round the tile.
+BITKILN_INLINE U32 preceding_words(const uint32_t* last_words, int lane) {
+  const U32 lanes = lane_numbers() + static_cast<uint32_t>(lane);
+  const U32 before = (lanes & ~7U) | ((lanes - 1) & 7);
+  if constexpr (kLanes >= 8) return as<U32>(permute(load<F32>(last_words + lane), before));
+  return as<U32>(gather(reinterpret_cast<const float*>(last_words), as<I32>(before)));
+}
+
+// Fills values[slot][kWidth] for the channels from `channel`.
+template <Element kCodebook, int kWidth>
+void decode_trellis(const SpanProduct& product, int channel, float* values) {
+  constexpr int kRun = kLanes < 8 ? kLanes : 8;  // lanes whose channels are consecutive
+  const int bits = product.bits;
+  const int chunks = product.slots / kChunk;
+  const auto* words = reinterpret_cast<const uint32_t*>(product.codes);
+  const ptrdiff_t chunk_words = ptrdiff_t{bits} * kTrellisLanes;
+  for (int lane = 0; lane < kWidth / 2; lane += kLanes) {
+    const int panel_lane = channel / 2 + lane;
+    // Each chunk's words, and the one before them. Chunks go innermost below, as they shift alike.
+    U32 strings[9][kSpan / kChunk];
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const uint32_t* own = words + chunk * chunk_words;
+      strings[0][chunk] = preceding_words(own + chunk_words - kTrellisLanes, panel_lane);
+      for (int i = 0; i < bits; ++i) {
+        strings[i + 1][chunk] = load<U32>(own + ptrdiff_t{i} * kTrellisLanes + panel_lane);
+      }
+    }
+    for (int state = 0; state < 32; ++state) {
+      const int last_bit = (state + 1) * bits - 1;
+      const U32* low = strings[last_bit / 32 + 1];
+      const U32* high = strings[last_bit / 32];
+      const U32 down = splat(static_cast<uint32_t>(31 - last_bit % 32));
+      const U32 up = splat(static_cast<uint32_t>(last_bit % 32));
+      const int slot = 2 * (state / 8) + state % 2 + 8 * (state / 2 % 2);
+      float* first =
+          values + ptrdiff_t{slot} * kWidth + (lane / 8 * 16 + lane % 8 + state / 4 % 2 * 8);
+      for (int chunk = 0; chunk < chunks; ++chunk, first += ptrdiff_t{kChunk} * kWidth) {
+        const U32 window = low[chunk] >> down | high[chunk] << 1 << up;
+        const F32 value = trellis_value<kCodebook>(window & 0xFFFF);
+        BITKILN_UNROLL
+        for (ptrdiff_t run = 0; run < kLanes; run += kRun) {
+          __builtin_memcpy(first + 2 * run, reinterpret_cast<const float*>(&value) + run,
+                           kRun * sizeof(float));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace bitkiln::cpu::BITKILN_ISA

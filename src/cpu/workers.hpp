@@ -1,0 +1,28 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+#include "core/threads.hpp"
+
+namespace bitkiln::cpu {
+
+// Calls body(item, worker) for each item below `items`. Up to `workers` tasks claim `grain` items
+// at a time, so a slow core delays no other, and `worker` can pick scratch memory.
+template <class Body>
+void share_out(const Threads& threads, int workers, int64_t items, int64_t grain,
+               const Body& body) {
+  alignas(64) std::atomic<int64_t> next = 0;
+  threads.for_each(std::min<int64_t>(workers, ceil_div(items, grain)), [&](int64_t worker) {
+    for (int64_t first = 0; (first = next.fetch_add(grain, std::memory_order_relaxed)) < items;) {
+      for (int64_t item = first; item < std::min(items, first + grain); ++item) body(item, worker);
+    }
+  });
+}
+
+// How many rows of this length are worth another thread's joining in.
+constexpr int64_t rows_per_claim(int64_t length) { return ceil_div(16384, length); }
+
+}  // namespace bitkiln::cpu
