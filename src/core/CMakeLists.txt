@@ -10,6 +10,7 @@ bitkiln_component(core
     text.cpp
     threads.cpp
     weight.cpp
+    weight_archive.cpp
     weight_validation.cpp
   PUBLIC bitkiln::fmt Threads::Threads
   PRIVATE bitkiln::json bitkiln::xxhash)

@@ -139,7 +139,7 @@ Hadamard rotation_hadamard(int64_t size) {
     if (size > 0 && std::has_single_bit(static_cast<uint64_t>(size / outer))) return {size, outer};
     break;
   }
-  fail(
+  fail<FormatError>(
       "no Hadamard rotation has the size {}: it must be a power of two times 1, 12, 20, 28, 36, "
       "52, 60, 108, 140, 156 or 172",
       size);

@@ -41,11 +41,12 @@ class Checkpoint {
   // A module's tensors are those whose names begin with `prefix`, or one entry of each.
   struct Place {
     std::string prefix;
-    int64_t expert = -1;
+    int64_t expert = 0;
+    int64_t experts = 0;  // 0 if the tensors are not stacked
   };
 
   void find_modules();
-  void add_stacked_experts(std::string_view parameter, const Tensor& blocks);
+  void add_parameter(const std::string& parameter, const Tensor& blocks);
   const Place& place_of(std::string_view module) const;
   StoredTensors tensors_of(std::string_view module) const;
 

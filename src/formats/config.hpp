@@ -10,6 +10,8 @@
 
 namespace bitkiln {
 
+constexpr int64_t kMaxConfigBytes = 16'000'000;
+
 // What a quantization config says about one module. Names are in lower case.
 struct Settings {
   bool skipped = false;  // the config leaves the module unquantized
@@ -18,6 +20,7 @@ struct Settings {
   std::string method;
   // The layout within the method (gptq_v2, gemv, pack-quantized, nvfp4, ...), or else the method.
   std::string format;
+  bool names_method = false;  // the method is stated, and no default
 
   int bits = 4;
   int64_t group_size = 128;       // -1 for a whole row
@@ -32,11 +35,14 @@ struct Settings {
   int64_t block_channels = 0;
   int64_t block_columns = 0;
   bool inverse_scales = false;  // FP8: weight_scale_inv divides
+  std::string float_label;      // FP8: what the config calls the weight's type
 
   // compressed-tensors.
   std::string strategy;
   bool float_codes = false;
 };
+
+struct ConfigRules;
 
 // A checkpoint's quantization config. Copies share it, and any number of threads may use it.
 class Config {
@@ -49,8 +55,7 @@ class Config {
   Settings settings(std::string_view module) const;
 
  private:
-  struct Rules;
-  std::shared_ptr<const Rules> rules_;
+  std::shared_ptr<const ConfigRules> rules_;
 };
 
 }  // namespace bitkiln

@@ -13,8 +13,11 @@ struct RoundingScheme {
   bool symmetric = true;     // every zero point is 2^(bits - 1)
 };
 
+// Throws an Error that names the field at fault.
+void check_scheme(const RoundingScheme& scheme);
+
 // Quantizes a finite float32, float16 or bfloat16 [out_features, in_features]. The scales are
-// float16 unless one lies outside its range; then all are float32. `bias` may be absent.
+// float16 unless the largest is too large or small for it; then float32. `bias` may be absent.
 Weight round_to_nearest(const Tensor& dense, const Tensor& bias, const RoundingScheme& scheme,
                         const Threads& threads);
 

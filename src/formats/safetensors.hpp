@@ -13,7 +13,8 @@
 
 namespace bitkiln {
 
-constexpr int64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr int64_t kMaxHeaderBytes = 100'000'000;     // the format's own limit
+constexpr int64_t kMaxAllHeaderBytes = 500'000'000;  // of all shards together, or of their index
 constexpr int64_t kMaxTensors = 3'000'000;
 constexpr size_t kMaxTensorRank = 8;
 constexpr size_t kMaxNameBytes = 1024;
@@ -44,6 +45,9 @@ Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<cons
 
 // Every tensor of a model's directory, in one file or in shards.
 StoredTensors open_safetensors_directory(const std::filesystem::path& directory);
+
+// The JSON text at the start of a file's bytes.
+std::string_view safetensors_header(std::string_view bytes, std::string_view source);
 
 // The format's name for a type: "F16".
 std::string_view safetensors_name_of(DType dtype);

@@ -1,0 +1,4 @@
+bitkiln_test(formats
+  SOURCES
+    golden_test.cpp
+  LIBRARIES bitkiln_formats)

@@ -1,0 +1,94 @@
+#include "formats/config_rules.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/weight.hpp"
+
+namespace bitkiln {
+namespace {
+
+constexpr size_t kMaxPatterns = 65536;
+constexpr size_t kMaxCompiledBytes = 32'000'000;
+
+const Json* first_of(const Json& object, Keys keys) {
+  for (const std::string_view key : keys) {
+    if (const Json* value = object.find(key)) return value;
+  }
+  return nullptr;
+}
+
+[[noreturn]] void refuse(const Json& value, std::string_view expected) {
+  fail<FormatError>("{} is {}; expected {}", value.key, value.describe(), expected);
+}
+
+}  // namespace
+
+void ConfigRules::add_pattern(std::string_view source, const Shared& settings) {
+  const Pattern pattern(source);
+  if (settings) {
+    patterns.emplace_back(pattern, settings);
+  } else {
+    skipped_patterns.push_back(pattern);
+  }
+  compiled_bytes_ += pattern.compiled_bytes();
+  if (skipped_patterns.size() + patterns.size() > kMaxPatterns ||
+      compiled_bytes_ > kMaxCompiledBytes) {
+    fail<FormatError>("its patterns are above the limits of {} in number and {} bytes compiled",
+                      kMaxPatterns, kMaxCompiledBytes);
+  }
+}
+
+std::optional<std::string> word_at(const Json& object, Keys keys) {
+  const Json* value = first_of(object, keys);
+  if (value == nullptr) return std::nullopt;
+  if (value->is(Json::Kind::kArray) || value->is(Json::Kind::kObject)) refuse(*value, "a name");
+  return lower_case(abridged(value->scalar));
+}
+
+std::optional<bool> flag_at(const Json& object, Keys keys) {
+  const Json* value = first_of(object, keys);
+  if (value == nullptr) return std::nullopt;
+  if (!value->truth()) refuse(*value, "true or false");
+  return value->truth();
+}
+
+std::optional<int> bits_at(const Json& object, Keys keys) {
+  const Json* value = first_of(object, keys);
+  if (value == nullptr) return std::nullopt;
+  const int64_t bits = value->integer().value_or(0);
+  if (bits < 1 || bits > 8) refuse(*value, "a whole number from 1 to 8");
+  return static_cast<int>(bits);
+}
+
+std::optional<int64_t> group_size_at(const Json& object, Keys keys) {
+  const Json* value = first_of(object, keys);
+  if (value == nullptr) return std::nullopt;
+  const int64_t size = value->integer().value_or(0);
+  if (size < 1 && size != -1) refuse(*value, "a positive whole number, or -1");
+  return size;
+}
+
+void read_block_size(const Json& object, std::string_view key, Settings& settings) {
+  const Json* value = object.find(key);
+  if (value == nullptr) return;
+  std::vector<Json> sides = value->items;
+  // Older compressed-tensors files have "128x128".
+  if (const size_t times = value->scalar.find('x'); times != std::string::npos) {
+    sides = {Json::string(value->scalar.substr(0, times)),
+             Json::string(value->scalar.substr(times + 1))};
+  }
+  const auto side = [&](size_t axis) {
+    const int64_t size = sides.size() == 2 ? sides[axis].integer().value_or(0) : 0;
+    if (size < 1 || size > kMaxFeatures) refuse(*value, "two positive sizes");
+    return size;
+  };
+  settings.block_channels = side(0);
+  settings.block_columns = side(1);
+}
+
+bool is_one_of(std::string_view word, Keys words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+}  // namespace bitkiln

@@ -1,0 +1,131 @@
+#include "formats/read.hpp"
+
+#include "formats/config_rules.hpp"
+#include "formats/readers/module.hpp"
+
+namespace bitkiln {
+namespace {
+
+const Reader& reader_for(const Module& module) {
+  const Settings& settings = module.settings;
+  const std::string& method = settings.method;
+  if (settings.skipped) {
+    refuse("the config leaves this module unquantized, so it does not say how to read it");
+  }
+  // Older EXL2 checkpoints have no config, and neither EXL format needs one.
+  if (method == "exl2" || (!settings.names_method && module.has("q_weight"))) return kExl2Reader;
+  if (method == "exl3" || (!settings.names_method && module.has("trellis"))) return kExl3Reader;
+  if (method == "paroquant") return kParoQuantReader;
+  if (module.has("pairs") && module.has("theta")) {
+    refuse("pairs and theta belong to paroquant, but the config's method is {}", method);
+  }
+  if (method == "gptq") return kGptqReader;
+  if (method == "awq" && settings.format == "gemm") return kAwqGemmReader;
+  if (method == "awq") return settings.format == "gemv" ? kAwqGemvReader : kAwqGemvFastReader;
+  if (method == "compressed-tensors") return kCompressedTensorsReader;
+  if (method == "qqq") return kQqqReader;
+  if (settings.format == "nvfp4") return kNvfp4Reader;
+  // DeepSeek's FP8 checkpoints have their experts in MXFP4.
+  const bool mxfp4 =
+      method == "mxfp4" || (method == "fp8" && has_type(module.outline("weight"), kFloat4Types));
+  return mxfp4 ? kMxfp4Reader : kFp8Reader;
+}
+
+int64_t true_size(const Reader& reader, std::string_view what, int64_t stored, int64_t stated) {
+  if (stated == 0 || stated == stored) return stored;
+  constexpr int64_t kMostPadding = 127;
+  if (!reader.pads_features || stated < 0 || stated > stored || stored - stated > kMostPadding) {
+    refuse("the tensors have {} {}, but the layer has {}", stored, what, stated);
+  }
+  return stated;
+}
+
+// From the sizes that are stored to those of the layer.
+ModuleSummary complete(const Reader& reader, const Module& module, ModuleSummary summary) {
+  const int64_t channels = summary.out_features;
+  int64_t outputs = module.options.out_features;
+  summary.has_bias = module.has("bias");
+  if (summary.has_bias && outputs == 0 && reader.pads_features) {
+    const int64_t length = module.outline("bias", kFloatTypes, 1).dim(0);
+    if (length < channels && channels - length < 128) outputs = length;
+  }
+  summary.in_features =
+      true_size(reader, "inputs", summary.in_features, module.options.in_features);
+  summary.out_features = true_size(reader, "outputs", channels, outputs);
+  if (summary.has_bias) {
+    const bool padded = module.outline("bias").shape() == Shape{channels};
+    module.expect("bias", kFloatTypes, {padded ? channels : summary.out_features});
+  }
+  for (const auto& [name, tensor] : module.tensors) summary.bytes += tensor.outline.bytes();
+  return summary;
+}
+
+Weight read(const Module& module, const Threads& threads) {
+  const Reader& reader = reader_for(module);
+  const ModuleSummary stored = reader.summarize(module);
+  const ModuleSummary layer = complete(reader, module, stored);
+  Weight weight = reader.read_tables(module, stored, threads);
+  weight.in_features = layer.in_features;
+  weight.out_features = layer.out_features;
+  if (layer.has_bias) {
+    const Tensor bias = module.load("bias");
+    weight.bias = Tensor::view(bias.dtype(), {layer.out_features}, bias.data()).clone();
+  }
+  collapse_uniform_zero_points(weight);
+
+  Codes& codes = weight.codes;
+  const Shape shape{codes.channels, codes.row_words()};
+  const bool outline = module.options.without_codes;
+  // Zeros that nothing writes take no memory.
+  codes.words =
+      outline ? Tensor::zeros(DType::kU32, shape) : reader.read_codes(module, codes, threads);
+  validate(weight);
+  if (outline) codes.words = Tensor::outline(DType::kU32, shape);
+  return weight;
+}
+
+template <class Step>
+auto naming_module(std::string_view name, const Step& step) {
+  try {
+    return step();
+  } catch (const FormatError& error) {
+    fail<FormatError>("{}: {}", name, error.what());
+  }
+}
+
+}  // namespace
+
+bool marks_quantized_module(std::string_view name, const Tensor& outline) {
+  if (name == "weight") {
+    return outline.shape().size() == 2 &&
+           (has_type(outline, kFloat8Types) || has_type(outline, kFloat4Types));
+  }
+  // More than one for each format, so that a module that has lost a tensor is still noticed.
+  return is_one_of(name, {"qweight", "qzeros", "scaled_zeros", "q_weight", "q_invperm", "trellis",
+                          "suh", "s_channel", "s_group", "weight_packed", "weight_shape",
+                          "weight_blocks", "weight_scales", "weight_scale", "weight_scale_inv"});
+}
+
+ModuleSummary summarize_module(const Module& module, std::string_view name) {
+  return naming_module(name, [&] {
+    const Reader& reader = reader_for(module);
+    return complete(reader, module, reader.summarize(module));
+  });
+}
+
+Weight read_module(const Module& module, std::string_view name, const Threads& threads) {
+  return naming_module(name, [&] { return read(module, threads); });
+}
+
+Weight read_weight(const TensorMap& tensors, const Config& config, std::string_view module,
+                   const Threads& threads, const ReadOptions& options) {
+  StoredTensors stored;
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor) continue;
+    stored[name] = {Tensor::outline(tensor.dtype(), tensor.shape()), tensor.data(),
+                    std::make_shared<const Tensor>(tensor)};
+  }
+  return read_module({std::move(stored), config.settings(module), options}, module, threads);
+}
+
+}  // namespace bitkiln

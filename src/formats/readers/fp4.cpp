@@ -1,0 +1,77 @@
+#include "formats/layout.hpp"
+#include "formats/readers/module.hpp"
+
+// 4-bit floats, two to a byte with the even input in the low nibble. Scales are plain row-major.
+//
+//   NVFP4 (ModelOpt)  weight [N, K/2]; weight_scale e4m3 [N, K/16], times weight_scale_2 if present
+//   MXFP4 (gpt-oss)   weight_blocks [N, K/32, 16]; weight_scales e8m0 [N, K/32]
+//   MXFP4 (DeepSeek)  weight [N, K/2]; scale e8m0 [N, K/32]
+namespace bitkiln {
+namespace {
+
+constexpr int64_t kNvfp4Group = 16;
+constexpr int64_t kMxGroup = 32;
+
+ModuleSummary summarize_nvfp4(const Module& module) {
+  const Tensor& codes = module.outline("weight", kFloat4Types, 2);
+  ModuleSummary summary = summary_of("nvfp4", 4, kNvfp4Group, codes.dim(0), 2 * codes.dim(1));
+  module.expect("weight_scale", {DType::kE4M3},
+                {codes.dim(0), count_groups(summary.in_features, kNvfp4Group)},
+                describe_layout(summary));
+  if (module.has("weight_scale_2")) module.expect_one_element("weight_scale_2", kFloatTypes);
+  if (module.has("pre_quant_scale")) refuse("pre_quant_scale, of NVFP4_AWQ, is not supported");
+  return summary;
+}
+
+Weight read_nvfp4_tables(const Module& module, const ModuleSummary& summary,
+                         const Threads& /*threads*/) {
+  Weight weight = blank_weight(summary, Element::kE2M1);
+  weight.scale.values = module.load("weight_scale");
+  if (module.has("weight_scale_2")) {
+    weight.outer_scale = single_scale(module.load("weight_scale_2"), summary.out_features);
+  }
+  return weight;
+}
+
+bool is_in_blocks(const Module& module) { return module.settings.method == "mxfp4"; }
+
+std::string_view mx_scales_name(const Module& module) {
+  if (is_in_blocks(module)) return "weight_scales";
+  for (const std::string_view name : {"weight_scale_inv", "weight_scale"}) {
+    if (module.has(name)) return name;
+  }
+  return "scale";
+}
+
+ModuleSummary summarize_mxfp4(const Module& module) {
+  const Tensor& codes = is_in_blocks(module) ? module.outline("weight_blocks", kFloat4Types, 3)
+                                             : module.outline("weight", kFloat4Types, 2);
+  const int64_t channels = codes.dim(0);
+  if (is_in_blocks(module)) {
+    module.expect("weight_blocks", kFloat4Types, {channels, codes.dim(1), kMxGroup / 2});
+  }
+  ModuleSummary summary = summary_of("mxfp4", 4, kMxGroup, channels, 2 * (codes.size() / channels));
+  module.expect(mx_scales_name(module), kExponentTypes,
+                {channels, count_groups(summary.in_features, kMxGroup)},
+                "MXFP4 with " + describe_layout(summary));
+  return summary;
+}
+
+Weight read_mxfp4_tables(const Module& module, const ModuleSummary& summary,
+                         const Threads& /*threads*/) {
+  Weight weight = blank_weight(summary, Element::kE2M1);
+  weight.scale.values = load_scales(module, mx_scales_name(module));
+  return weight;
+}
+
+Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
+  return word_rows(module.load(is_in_blocks(module) ? "weight_blocks" : "weight"),
+                   4 * codes.columns(), threads);
+}
+
+}  // namespace
+
+const Reader kNvfp4Reader{summarize_nvfp4, read_nvfp4_tables, read_codes};
+const Reader kMxfp4Reader{summarize_mxfp4, read_mxfp4_tables, read_codes};
+
+}  // namespace bitkiln

@@ -1,0 +1,93 @@
+#include <mutex>
+
+#include "core/arithmetic.hpp"
+#include "formats/layout.hpp"
+#include "formats/readers/module.hpp"
+
+// FP8: `weight` [N, K], whose dtype gives the kind of float, and one scale tensor: a single
+// element, a grid of blocks if the config has weight_block_size, or else one entry to a row.
+//
+// The scale's name does not say whether it multiplies or divides. DeepSeek's weight_scale_inv
+// multiplies; only GPTQModel's divides, and its config says so.
+namespace bitkiln {
+namespace {
+
+constexpr DTypes kScaleTypes = {DType::kF32, DType::kBF16, DType::kF16, DType::kE8M0, DType::kU8};
+
+std::string_view scale_name(const Module& module) {
+  for (const std::string_view name : {"weight_scale_inv", "weight_scale", "scale"}) {
+    if (module.has(name)) return name;
+  }
+  refuse(
+      "weight is {}, but its scale is missing: there is no weight_scale_inv, weight_scale or "
+      "scale",
+      module.outline("weight").describe());
+}
+
+bool has_blocks(const Module& module) {
+  const Tensor& scale = module.outline(scale_name(module));
+  return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1;
+}
+
+ModuleSummary summarize(const Module& module) {
+  const Settings& settings = module.settings;
+  const Tensor& codes = module.outline("weight", kFloat8Types, 2);
+  const int64_t channels = codes.dim(0);
+  const int64_t columns = codes.dim(1);
+  const std::string_view name = scale_name(module);
+  const Tensor& scale = module.outline(name);
+  if (has_blocks(module)) {
+    // The grid may be larger than needed, so the block size cannot come from the shapes.
+    const int64_t rows = ceil_div(channels, settings.block_channels);
+    const int64_t groups = ceil_div(columns, settings.block_columns);
+    const bool covers = scale.dim(0) >= rows && scale.dim(1) >= groups;
+    module.expect(name, kScaleTypes, covers ? scale.shape() : Shape{rows, groups},
+                  text("blocks of [{}, {}] in the weight {}", settings.block_channels,
+                       settings.block_columns, describe(codes.shape())));
+  } else if (scale.size() == 1) {
+    module.expect_one_element(name, kScaleTypes);
+  } else {
+    module.expect(name, kScaleTypes,
+                  scale.shape().size() == 1 ? Shape{channels} : Shape{channels, 1},
+                  "a scale to each row; blocks need weight_block_size in the config");
+  }
+  return summary_of(text("fp8-{}", name_of(element_of(codes.dtype()))), 8,
+                    has_blocks(module) ? settings.block_columns : -1, channels, columns);
+}
+
+void warn_if_mislabelled(const std::string& label, Element element) {
+  const std::string_view other = name_of(element).starts_with("e4m3") ? "e5m2" : "e4m3";
+  if (label.find(other) == std::string::npos) return;
+  static std::once_flag warned;
+  std::call_once(warned, [&] {
+    warn(text("the config says {}, but weights are {}; following the tensors", label,
+              name_of(element)));
+  });
+}
+
+Weight read_tables(const Module& module, const ModuleSummary& summary, const Threads& /*threads*/) {
+  Weight weight = blank_weight(summary, element_of(module.outline("weight").dtype()));
+  warn_if_mislabelled(module.settings.float_label, weight.codes.element);
+  const int64_t channels = summary.out_features;
+  const Tensor scale = load_scales(module, scale_name(module));
+  if (has_blocks(module)) {
+    const int64_t block = module.settings.block_channels;
+    weight.scale = {cropped(scale, ceil_div(channels, block), weight.groups), block};
+  } else if (scale.size() == 1) {
+    weight.scale = single_scale(scale, channels);
+  } else {
+    weight.scale.values = scale.reinterpret(scale.dtype(), {channels, 1});
+  }
+  weight.scale.divides = module.settings.inverse_scales && scale_name(module) == "weight_scale_inv";
+  return weight;
+}
+
+Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
+  return word_rows(module.load("weight"), 8 * codes.columns(), threads);
+}
+
+}  // namespace
+
+const Reader kFp8Reader{summarize, read_tables, read_codes};
+
+}  // namespace bitkiln

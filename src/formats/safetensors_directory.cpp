@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <system_error>
+#include <vector>
+
+#include "core/error.hpp"
+#include "formats/json.hpp"
+#include "formats/mapped_file.hpp"
+#include "formats/pattern.hpp"
+#include "formats/safetensors.hpp"
+
+// Which files of a directory hold the model.
+namespace bitkiln {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string, std::less<>>;
+
+constexpr size_t kMaxShards = 20'000;
+
+Names list_files(const fs::path& directory) {
+  Names names;
+  std::error_code error;
+  for (fs::directory_iterator entry(directory, error), end; !error && entry != end;
+       entry.increment(error)) {
+    // Hidden files include the "._model.safetensors" that macOS leaves on foreign disks.
+    const std::string name = entry->path().filename();
+    if (!name.starts_with('.')) names.insert(name);
+  }
+  if (error) fail<FormatError>("cannot list {}: {}", directory.native(), error.message());
+  return names;
+}
+
+Names ending_in(const Names& names, std::string_view suffix) {
+  Names result;
+  for (const std::string& name : names) {
+    if (name.ends_with(suffix) && !name.starts_with("adapter_model")) result.insert(name);
+  }
+  return result;
+}
+
+// Counts without parsing, so that a refusal costs little.
+void check_limits(const std::vector<MappedFile>& files, const Names& names,
+                  const fs::path& directory) {
+  constexpr std::string_view kOncePerTensor = "data_offsets\"";
+  std::vector<std::string_view> headers;
+  int64_t bytes = 0;
+  for (const std::string& name : names) {
+    headers.push_back(safetensors_header(files[headers.size()].bytes, (directory / name).native()));
+    bytes += std::ssize(headers.back());
+  }
+  if (bytes > kMaxAllHeaderBytes) {
+    fail<FormatError>("the headers in {} have {} bytes, above the limit of {}", directory.native(),
+                      bytes, kMaxAllHeaderBytes);
+  }
+  int64_t tensors = 0;
+  for (size_t i = 0; i < headers.size(); ++i) {
+    for (size_t at = 0; (at = headers[i].find(kOncePerTensor, at)) != std::string::npos; ++at) {
+      ++tensors;
+    }
+    if (tensors > kMaxTensors) {
+      fail<FormatError>("{} has more tensors than the limit of {}", directory.native(),
+                        kMaxTensors);
+    }
+    files[i].release_pages();
+  }
+}
+
+bool are_equal(const StoredTensor& left, const StoredTensor& right) {
+  return left.outline == right.outline &&
+         std::memcmp(left.data, right.data, left.outline.bytes()) == 0;
+}
+
+StoredTensors open_shards(const fs::path& directory, const Names& names) {
+  std::vector<MappedFile> files;
+  for (const std::string& name : names) files.push_back(map_file(directory / name));
+  check_limits(files, names, directory);
+  StoredTensors tensors;
+  auto file = files.begin();
+  for (const std::string& name : names) {
+    const fs::path path = directory / name;
+    StoredTensors shard = parse_safetensors(file->bytes, file->owner, path.native()).tensors;
+    (file++)->release_pages();
+    tensors.merge(shard);
+    for (const auto& [repeated, tensor] : shard) {
+      if (are_equal(tensor, tensors.at(repeated))) continue;
+      fail<FormatError>(
+          "{} and another file beside it hold different tensors named {}; keep one model to a "
+          "directory",
+          path.native(), repeated);
+    }
+  }
+  return tensors;
+}
+
+void check_shard_name(const Json& entry, const fs::path& index) {
+  const fs::path name = entry.scalar;
+  if (!entry.is(Json::Kind::kString) || name.empty() || name.is_absolute() ||
+      entry.scalar.find('\0') != std::string::npos ||
+      std::ranges::any_of(name, [](const fs::path& part) { return part == ".."; })) {
+    fail<FormatError>("{} puts {} in {}, which is not a file inside the checkpoint", index.native(),
+                      abridged(entry.key), entry.describe());
+  }
+  if (!is_listed(index.parent_path() / name)) {
+    fail<FormatError>("{} names {}, which is missing; is the download complete?", index.native(),
+                      entry.describe());
+  }
+}
+
+StoredTensors open_indexed(const fs::path& index) {
+  const MappedFile file = map_file(index, kMaxAllHeaderBytes);
+  Names shards;
+  int64_t entries = 0;
+  for_each_json_member(file.bytes, index.native(), "weight_map", [&](const Json& entry) {
+    if (shards.insert(entry.scalar).second) check_shard_name(entry, index);
+    if (++entries % 65536 == 0) file.release_pages();
+    if (entries > kMaxTensors || shards.size() > kMaxShards) {
+      fail<FormatError>("{} is above the limits of {} tensors and {} files", index.native(),
+                        kMaxTensors, kMaxShards);
+    }
+  });
+  if (shards.empty()) fail<FormatError>("{} has no weight_map", index.native());
+  StoredTensors tensors = open_shards(index.parent_path(), shards);
+  for_each_json_member(file.bytes, index.native(), "weight_map", [&](const Json& entry) {
+    if (tensors.contains(entry.key)) return;
+    fail<FormatError>("{} puts {} in {}, which has no such tensor", index.native(),
+                      abridged(entry.key), entry.describe());
+  });
+  return tensors;
+}
+
+// Without an index, only the names tell that a shard is missing: "model-00002-of-00003".
+void check_numbering(const fs::path& directory, const Names& shards) {
+  const Pattern numbered(R"(.*-\d{5}-of-\d{5}\.safetensors$)");
+  constexpr size_t kTail = std::string_view("00002-of-00003.safetensors").size();
+  for (const std::string& name : shards) {
+    if (!numbered.matches(name)) continue;
+    const size_t at = name.size() - kTail;
+    const int number = std::stoi(name.substr(at, 5));
+    const int count = std::stoi(name.substr(at + 9, 5));
+    for (const int neighbour : {number - 1, number + 1}) {
+      const std::string wanted =
+          text("{}{:05}{}", name.substr(0, at), neighbour, name.substr(at + 5));
+      if (neighbour >= 1 && neighbour <= count && !shards.contains(wanted)) {
+        fail<FormatError>("{} is missing; is the download complete?",
+                          (directory / wanted).native());
+      }
+    }
+  }
+}
+
+[[noreturn]] void refuse_without_safetensors(const fs::path& directory, const Names& names) {
+  for (const std::string_view suffix : {".bin", ".pt", ".pth", ".ckpt"}) {
+    for (const std::string& name : ending_in(names, suffix)) {
+      if (name == "training_args.bin") continue;
+      fail<FormatError>(
+          "{} has its weights only as a pickle ({}), which is never loaded because it can run "
+          "code; convert it to safetensors",
+          directory.native(), name);
+    }
+  }
+  fail<FormatError>("{} has no safetensors file{}", directory.native(),
+                    ending_in(names, ".gguf").empty() ? "" : ", and GGUF is not supported");
+}
+
+}  // namespace
+
+StoredTensors open_safetensors_directory(const fs::path& directory) {
+  const Names names = list_files(directory);
+  if (names.contains("model.safetensors")) return open_shards(directory, {"model.safetensors"});
+  if (names.contains("model.safetensors.index.json")) {
+    return open_indexed(directory / "model.safetensors.index.json");
+  }
+  const Names indexes = ending_in(names, ".safetensors.index.json");
+  if (indexes.size() == 1) return open_indexed(directory / *indexes.begin());
+  const Names shards = ending_in(names, ".safetensors");
+  if (shards.empty()) refuse_without_safetensors(directory, names);
+  check_numbering(directory, shards);
+  return open_shards(directory, shards);
+}
+
+}  // namespace bitkiln
