@@ -11,6 +11,8 @@ bitkiln_component(core
     threads.cpp
     weight.cpp
     weight_archive.cpp
+    weight_ops_concat.cpp
+    weight_ops_shard.cpp
     weight_validation.cpp
   PUBLIC bitkiln::fmt Threads::Threads
   PRIVATE bitkiln::json bitkiln::xxhash)

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "core/error.hpp"
+#include "core/reference.hpp"
+#include "support/vectors.hpp"
+
+namespace bitkiln::testing {
+
+// Whether `action` throws a Failure whose message has every one of `words`.
+template <class Failure = FormatError, class Action>
+::testing::AssertionResult refuses(const Action& action,
+                                   std::initializer_list<std::string_view> words) {
+  try {
+    action();
+  } catch (const Failure& error) {
+    for (const std::string_view word : words) {
+      if (std::string_view(error.what()).find(word) != std::string_view::npos) continue;
+      return ::testing::AssertionFailure() << '"' << word << "\" is not in: " << error.what();
+    }
+    return ::testing::AssertionSuccess();
+  }
+  return ::testing::AssertionFailure() << "nothing was thrown";
+}
+
+inline Tensor dense_of(const Weight& weight) {
+  Tensor dense = Tensor::zeros(DType::kF32, {weight.out_features, weight.in_features});
+  dequantize(weight, DType::kF32, dense.mutable_data(), own_threads());
+  return dense;
+}
+
+inline Weight read_layer(const TensorMap& tensors, std::string_view config,
+                         const ReadOptions& options = {}, std::string_view module = "layer") {
+  return read_weight(tensors, Config::parse(config), module, own_threads(), options);
+}
+
+// Every element has the low bytes of `bits`.
+inline Tensor filled(DType dtype, const Shape& shape, uint64_t bits) {
+  Tensor tensor = Tensor::zeros(dtype, shape);
+  for (int64_t i = 0; i < tensor.bytes(); ++i) {
+    tensor.mutable_data<uint8_t>()[i] = bits >> 8 * (i % size_of(dtype));
+  }
+  return tensor;
+}
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory() {
+    std::string name = ::testing::TempDir() + "bitkiln-XXXXXX";
+    if (mkdtemp(name.data()) == nullptr) fail("cannot create {}", name);
+    path_ = name;
+  }
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory() { std::filesystem::remove_all(path_); }
+
+  const std::filesystem::path& path() const { return path_; }
+
+  void write(const std::string& name, std::string_view content) const {
+    std::filesystem::create_directories((path_ / name).parent_path());
+    std::ofstream(path_ / name, std::ios::binary) << content;
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace bitkiln::testing
