@@ -1,5 +1,6 @@
 add_library(bitkiln SHARED
   boundary.cpp
+  c_ceilings.cpp
 )
 add_library(bitkiln::bitkiln ALIAS bitkiln)
 target_include_directories(bitkiln PUBLIC

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/plan.hpp"
 #include "cpu/steps.hpp"
 #include "cpu/workers.hpp"
@@ -22,6 +23,8 @@ class CpuBackend final : public Backend {
   int64_t matrix_bytes() const override { return layer_.layout.bytes(); }
 
   void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const override {
+    const int64_t side_bytes = layer_.blueprint.matrix_offset;
+    prefer_huge_pages(reinterpret_cast<uintptr_t>(bytes) - side_bytes, side_bytes + matrix_bytes());
     layer_.layout.pack(matrix, bytes, threads);
   }
 

@@ -58,6 +58,8 @@ struct Engine {
   SpanKernel (*kernel_for)(Element element, int bits, bool rounds_to_int8);
   // Narrows `count` entries, a multiple of kChunk, that the cells' type holds exactly.
   void (*encode)(const float* values, int count, uint32_t* cells);
+  // For the benchmark: multiplies registers as fast as it can, and returns how many products.
+  int64_t (*spin)(int64_t rounds);
 };
 
 // One span's entries of a panel's tables.
@@ -99,6 +101,9 @@ struct RowKernels {
   // Stores values · channel_factors · row_factor + bias.
   void (*finish)(const float* values, int64_t count, const Finish& finish, DType dtype,
                  void* destination);
+
+  // For the benchmark: reads memory as `streams` interleaved parts, prefetching `ahead` unless 0.
+  void (*read)(const std::byte* memory, int64_t bytes, int streams, int ahead);
 };
 
 struct TransformKernels {

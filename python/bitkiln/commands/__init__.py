@@ -14,7 +14,9 @@ from typing import Any
 
 import bitkiln
 
-_COMMANDS: dict[str, str] = {}
+_COMMANDS: dict[str, str] = {
+    "bench": "Time layers against the limits of this machine and against other libraries",
+}
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

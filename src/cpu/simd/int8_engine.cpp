@@ -67,6 +67,6 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kInt8Engine{"int8", Int8::kDepth, kernel_for, encode};
+extern const Engine kInt8Engine{"int8", Int8::kDepth, kernel_for, encode, spin<Int8>};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -204,10 +204,25 @@ void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
   }
 }
 
+void read(const std::byte* memory, int64_t bytes, int streams, int ahead) {
+  constexpr int kStep = 4 * kCacheLine;
+  const int64_t part = bytes / streams;
+  for (int64_t offset = 0; offset < part; offset += kStep) {
+    for (const std::byte* next = memory + offset; next < memory + bytes; next += part) {
+      BITKILN_UNROLL
+      for (int i = 0; i < kStep; i += kCacheLine) {
+        if (ahead != 0) prefetch_to_l2(next + i + ahead);
+        auto v = load<U32>(next + i);
+        obscure(v);
+      }
+    }
+  }
+}
+
 }  // namespace
 
-extern const RowKernels kRowKernels{widen_tables,  load_row,  store_row,  peak,
-                                    scale,         multiply,  gather_row, round_to_int8,
-                                    measure_units, finish_row};
+extern const RowKernels kRowKernels{widen_tables,  load_row,   store_row,  peak,
+                                    scale,         multiply,   gather_row, round_to_int8,
+                                    measure_units, finish_row, read};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

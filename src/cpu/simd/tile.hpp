@@ -13,8 +13,6 @@
 // A few rows take their cells straight from the packed codes. More share a buffer of decoded ones.
 namespace bitkiln::cpu::BITKILN_ISA {
 
-constexpr int kCacheLine = 64;
-
 // Far enough to cover the latency of memory, which the hardware alone does not across pages.
 constexpr ptrdiff_t kPrefetchDistance = 4096;
 
@@ -243,6 +241,26 @@ void multiply_span(const SpanProduct& product) {
   } else {
     multiply_span<Arithmetic, Codes, kFusedRows - 1>(product);
   }
+}
+
+template <class Arithmetic>
+int64_t spin(int64_t rounds) {
+  // Enough independent sums to hide the latency, in the registers that the operands leave.
+  constexpr int kSums = kRegisters * 3 / 4 - 2 * Arithmetic::kBatch + 2;
+  static constexpr uint32_t kCells[] = {0x3F803F80, 0x3F813F81, 0x3F823F82, 0x3F833F83};
+  typename Arithmetic::Sum sums[kSums] = {};
+  U32 cells[Arithmetic::kBatch] = {};
+  for (int64_t round = 0; round < rounds; ++round) {
+    BITKILN_UNROLL
+    for (auto& sum : sums) {
+      BITKILN_UNROLL
+      for (U32& cell : cells) obscure(cell);
+      auto next = Arithmetic::dot(sum, cells, kCells);
+      obscure(next);
+      sum = next;
+    }
+  }
+  return rounds * kSums * Arithmetic::kBatch * Arithmetic::kDepth * kLanes;
 }
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -30,6 +30,8 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
 #endif
 
+constexpr int kCacheLine = 64;
+
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -130,6 +132,16 @@ BITKILN_INLINE U32 byte_on_top(U32 v, int index) {
   if (index == 3) return v & 0xFF000000;
   const U32 picks = ((lane_numbers() & 3) * 4 + static_cast<uint32_t>(index)) << 24 | 0x808080;
   return as<U32>(shuffle(as<Bytes>(v), as<Bytes>(picks)));
+}
+
+// Makes the compiler compute `v`, and forget what it holds.
+template <class Vector>
+BITKILN_INLINE void obscure(Vector& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#else
+  asm volatile("" : "+w"(v));
+#endif
 }
 
 BITKILN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }

@@ -1,0 +1,109 @@
+"""One layer of random weights in each format, as a checkpoint would hold it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from bitkiln._errors import Error
+
+# The arguments of Linear.from_tensors.
+Stored: TypeAlias = tuple[dict[str, torch.Tensor], dict[str, Any]]
+
+GROUP_SIZE = 128
+
+
+def _words(*shape: int) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def _bytes(*shape: int, least: int = 0, below: int = 256) -> torch.Tensor:
+    return torch.randint(least, below, shape, dtype=torch.uint8)
+
+
+def _scales(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+    # Exact in bfloat16 too, which is all that some peers take.
+    return ((torch.rand(shape) + 0.5) / 256).bfloat16().to(dtype)
+
+
+def gptq(k: int, n: int, bits: int = 4, symmetric: bool = False, act_order: bool = False) -> Stored:
+    groups = k // GROUP_SIZE
+    zeros = _words(groups, n * bits // 32)
+    if symmetric:
+        zeros.fill_(sum(1 << top for top in range(bits - 1, 32, bits)) - 2**32)
+    tensors = {
+        "qweight": _words(k * bits // 32, n),
+        "qzeros": zeros,
+        "scales": _scales(groups, n),
+        "g_idx": (torch.randperm(k) if act_order else torch.arange(k)).int() // GROUP_SIZE,
+    }
+    config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": bits}
+    return tensors, {**config, "group_size": GROUP_SIZE, "sym": symmetric, "desc_act": act_order}
+
+
+def _fp8(k: int, n: int) -> Stored:
+    finite = _bytes(n, k, below=127) | _bytes(n, k, below=2) << 7
+    tensors = {
+        "weight": finite.view(torch.float8_e4m3fn),
+        "weight_scale_inv": _scales(n // 128, k // 128, dtype=torch.float32) / 16,
+    }
+    return tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def _nvfp4(k: int, n: int) -> Stored:
+    tensors = {
+        "weight": _bytes(n, k // 2),
+        "weight_scale": _bytes(n, k // 16, least=96, below=127).view(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(2.0**-15),
+    }
+    return tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def _mxfp4(k: int, n: int) -> Stored:
+    tensors = {
+        "weight": _bytes(n, k // 2).view(torch.int8),
+        "scale": _bytes(n, k // 32, least=118, below=122).view(torch.float8_e8m0fnu),
+    }
+    return tensors, {"quant_method": "fp8"}
+
+
+def _qqq(k: int, n: int, grouped: bool) -> Stored:
+    tensors = {"B": _words(k // 16, 2 * n), "s_channel": _scales(1, n, dtype=torch.float32) / 16}
+    if grouped:
+        tensors["s_group"] = _scales(k // GROUP_SIZE, n) * 2048
+    return tensors, {"quant_method": "qqq", "bits": 4, "group_size": GROUP_SIZE if grouped else -1}
+
+
+def _exl3(k: int, n: int) -> Stored:
+    trellis = _words(k // 16, n // 16, 32).view(torch.int16)
+    return {"trellis": trellis, "suh": _scales(k) * 256, "svh": _scales(n)}, {
+        "quant_method": "exl3"
+    }
+
+
+# Each takes K and N, multiples of GROUP_SIZE.
+FORMATS: dict[str, Callable[[int, int], Stored]] = {
+    **{f"int{bits}": functools.partial(gptq, bits=bits) for bits in range(2, 9)},
+    "int4-act-order": functools.partial(gptq, act_order=True),
+    "fp8": _fp8,
+    "nvfp4": _nvfp4,
+    "mxfp4": _mxfp4,
+    "qqq": functools.partial(_qqq, grouped=False),
+    "qqq-g128": functools.partial(_qqq, grouped=True),
+    "exl3": _exl3,
+}
+
+
+def check_shapes(shapes: Sequence[tuple[int, int]]) -> None:
+    for k, n in shapes:
+        if k % GROUP_SIZE or n % GROUP_SIZE:
+            raise Error(f"both sides of a shape must be multiples of {GROUP_SIZE}, unlike {k}x{n}")
+
+
+def chosen_formats(names: Sequence[str]) -> list[str]:
+    """All of them, if none is named."""
+    for name in names:
+        if name not in FORMATS:
+            raise Error(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
+    return list(names or FORMATS)

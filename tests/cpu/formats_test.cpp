@@ -1,0 +1,189 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "core/error.hpp"
+#include "core/reference.hpp"
+#include "cpu/cpu_layer.hpp"
+#include "support/random_weight.hpp"
+
+namespace bitkiln::testing {
+namespace {
+
+constexpr Element kByteFloats[] = {Element::kE4M3, Element::kE5M2, Element::kE4M3Fnuz,
+                                   Element::kE5M2Fnuz};
+
+Tensor random_bytes(DType dtype, Shape shape, int least, int most) {
+  std::mt19937 random(3);
+  Tensor tensor = Tensor::zeros(dtype, std::move(shape));
+  std::generate_n(tensor.mutable_data<uint8_t>(), tensor.size(),
+                  [&] { return least + random() % (most - least + 1); });
+  return tensor;
+}
+
+// Random codes of another element, none of them NaN or infinite.
+Weight weight_of(Element element, const IntegerWeightSpec& spec) {
+  Weight weight = random_weight(spec);
+  weight.codes.element = element;
+  weight.codes.runs[0].zero_point = 0;
+  if (std::ranges::count(kByteFloats, element) != 0) {
+    auto* codes = weight.codes.words.mutable_data<uint8_t>();
+    for (int64_t i = 0, size = weight.codes.words.bytes(); i < size; ++i) {
+      if (!std::isfinite(minifloat_to_float(minifloat_type(element), codes[i]))) codes[i] = 1;
+    }
+  }
+  validate(weight);
+  return weight;
+}
+
+// Two codes of each byte are `code`.
+Weight uniform_fp4(int64_t columns, int64_t channels, uint8_t code) {
+  Weight weight = weight_of(Element::kE2M1, {columns, channels, 4, 16});
+  std::fill_n(weight.codes.words.mutable_data<uint8_t>(), columns * channels / 2, code * 0x11);
+  weight.scale.values = random_bytes(DType::kE4M3, {channels, weight.groups}, 0x7E, 0x7E);
+  return weight;
+}
+
+BITKILN_ON_EACH_ISA(Formats);
+
+TEST_P(Formats, MinifloatsMatch) {
+  for (const int group_size : {16, 32, 128, 300}) {
+    for (const Element element : kByteFloats) {
+      expect_matches(weight_of(element, {300, 70, 8, group_size}), {1, 2, 5, 13});
+    }
+    expect_matches(weight_of(Element::kE2M1, {300, 70, 4, group_size}), {1, 2, 3, 4, 5, 13});
+  }
+}
+
+// Channel n has the code n in its first column, which alone meets an entry that is not zero.
+TEST_P(Formats, EveryByteFloatCodeIsExact) {
+  for (const Element element : kByteFloats) {
+    Weight weight = weight_of(element, {32, 256, 8});
+    weight.scale = {};
+    for (uint32_t n = 0; n < 256; ++n) weight.codes.words.mutable_data<uint32_t>()[n * 8] = n;
+    for (const int64_t rows : {1, 6}) {
+      Tensor x = Tensor::zeros(DType::kBF16, {rows, 32});
+      store_float(DType::kBF16, x.mutable_data(), 0, 1);
+      const Tensor y = pack(weight)(x);
+      for (int n = 0; n < 256; ++n) {
+        EXPECT_THAT(y.float_at(n),
+                    ::testing::NanSensitiveFloatEq(minifloat_to_float(minifloat_type(element), n)))
+            << name_of(element) << " code " << n;
+      }
+    }
+  }
+}
+
+TEST_P(Formats, EveryByteScaleIsExact) {
+  for (const DType dtype : {DType::kE4M3, DType::kE8M0}) {
+    Weight weight = uniform_fp4(32, 256, 2);
+    weight.scale.values = Tensor::zeros(dtype, {256, 2});
+    for (int i = 0; i < 512; ++i) weight.scale.values.mutable_data<uint8_t>()[i] = i / 2;
+    Tensor x = Tensor::zeros(DType::kF32, {1, 32});
+    x.mutable_data<float>()[17] = 1;
+    const Tensor y = pack(weight)(x);
+    for (int n = 0; n < 256; ++n) {
+      EXPECT_THAT(y.float_at(n), ::testing::NanSensitiveFloatEq(minifloat_to_float(dtype, n)))
+          << name_of(dtype) << " code " << n;
+    }
+  }
+}
+
+TEST_P(Formats, ASumMayExceedHalfBeforeItsLastScale) {
+  Weight weight = uniform_fp4(256, 16, 7);
+  weight.outer_scale = {filled(DType::kF32, {1, 1}, 0x1p-12F), 16};
+  EXPECT_TRUE(pack(weight)(filled(DType::kF16, {1, 256}, 1)) == filled(DType::kF16, {1, 16}, 168));
+}
+
+TEST_P(Formats, TinyAndLargeScalesShareALayer) {
+  Weight weight = uniform_fp4(64, 2, 2);
+  std::fill_n(weight.codes.words.mutable_data<uint8_t>(), 32, 0x66);
+  std::fill_n(weight.scale.values.mutable_data<uint8_t>(), 4, 1);
+  const Tensor y = pack(weight)(filled(DType::kBF16, {1, 64}, 1));
+  EXPECT_EQ(y.float_at(0), 0.5F);
+  EXPECT_EQ(y.float_at(1), 28672.0F);
+}
+
+TEST_P(Formats, EveryTrellisMatches) {
+  for (const Element codebook :
+       {Element::kTrellis3Inst, Element::kTrellisMcg, Element::kTrellisMul1}) {
+    for (int bits = 1; bits <= 8; ++bits) {
+      expect_matches(weight_of(codebook, {256, 80, bits, 256}), {1, 13});
+    }
+  }
+}
+
+TEST_P(Formats, RoundedCodesMatch) {
+  for (const int bits : {3, 4, 8}) {
+    for (const int group_size : {16, 128, 256}) {
+      for (const bool rounds_rows : {true, false}) {
+        Weight weight = random_weight({256, 70, bits, group_size, group_size != 16});
+        weight.final_scale.values = random_normal(DType::kF32, {70, 1});
+        weight.scale.values = random_normal(DType::kF16, {70, weight.groups});
+        for (int64_t i = 0; i < weight.scale.values.size(); ++i) {
+          store_float(DType::kF16, weight.scale.values.mutable_data(), i,
+                      std::ldexp(weight.scale.values.float_at(i), 7 - bits));
+        }
+        weight.rounding = Rounding::kInt8;
+        weight.before.rounds_to_int8 = rounds_rows;
+        expect_matches(weight, {1, 2, 4, 13});
+      }
+    }
+  }
+}
+
+TEST_P(Formats, RoundedRowsKeepZerosAndNans) {
+  Weight weight = random_weight({});
+  weight.before.rounds_to_int8 = true;
+  Tensor x = Tensor::zeros(DType::kF32, {2, 256});
+  x.mutable_data<float>()[300] = std::nanf("");
+  const Tensor y = pack(weight)(x);
+  EXPECT_EQ(y.float_at(0), 0);
+  EXPECT_TRUE(std::isnan(y.float_at(64)));
+}
+
+TEST_P(Formats, HadamardTransformsMatch) {
+  for (const Hadamard hadamard : {Hadamard{2}, Hadamard{16}, Hadamard{128}, Hadamard{1024},
+                                  Hadamard{12, 12}, Hadamard{160, 20}, Hadamard{1792, 28}}) {
+    const int64_t size = hadamard.block * (hadamard.block < 1000 ? 3 : 1);
+    Weight before = random_weight({size, 70});
+    before.in_features -= 1;
+    before.before.scales = random_normal(DType::kF16, {size});
+    before.before.hadamard = hadamard;
+    expect_matches(before, {1, 7});
+
+    Weight after = random_weight({64, size});
+    after.out_features -= 1;
+    after.bias = random_normal(DType::kBF16, {size - 1});
+    after.after.scales = random_normal(DType::kF16, {size});
+    expect_matches(after, {1, 7});
+    after.after.hadamard = hadamard;
+    expect_matches(after, {1, 7});
+  }
+}
+
+TEST_P(Formats, PairRotationsMatch) {
+  std::mt19937 random(5);
+  for (const int64_t group : {2, 6, 16, 64, 128, 384}) {
+    Weight weight = random_weight({384, 70, 4, 128, false});
+    Tensor pairs = Tensor::zeros(DType::kI16, {3, 384});
+    for (int64_t first = 0; first < pairs.size(); first += group) {
+      int16_t* own = pairs.mutable_data<int16_t>() + first;
+      std::iota(own, own + group, 0);
+      std::shuffle(own, own + group, random);
+    }
+    weight.before.rotations = {group, pairs, random_normal(DType::kF16, {3, 192})};
+    expect_matches(weight, {1, 7, 40});
+  }
+}
+
+TEST_P(Formats, Int8ActivationsNeedIntegerWeights) {
+  EXPECT_THAT([] { pack(weight_of(Element::kE2M1, {}), {Activations::kInt8}); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("\"int8\" needs integer")));
+}
+
+}  // namespace
+}  // namespace bitkiln::testing
