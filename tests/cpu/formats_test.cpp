@@ -16,32 +16,9 @@ namespace {
 constexpr Element kByteFloats[] = {Element::kE4M3, Element::kE5M2, Element::kE4M3Fnuz,
                                    Element::kE5M2Fnuz};
 
-Tensor random_bytes(DType dtype, Shape shape, int least, int most) {
-  std::mt19937 random(3);
-  Tensor tensor = Tensor::zeros(dtype, std::move(shape));
-  std::generate_n(tensor.mutable_data<uint8_t>(), tensor.size(),
-                  [&] { return least + random() % (most - least + 1); });
-  return tensor;
-}
-
-// Random codes of another element, none of them NaN or infinite.
-Weight weight_of(Element element, const IntegerWeightSpec& spec) {
-  Weight weight = random_weight(spec);
-  weight.codes.element = element;
-  weight.codes.runs[0].zero_point = 0;
-  if (std::ranges::count(kByteFloats, element) != 0) {
-    auto* codes = weight.codes.words.mutable_data<uint8_t>();
-    for (int64_t i = 0, size = weight.codes.words.bytes(); i < size; ++i) {
-      if (!std::isfinite(minifloat_to_float(minifloat_type(element), codes[i]))) codes[i] = 1;
-    }
-  }
-  validate(weight);
-  return weight;
-}
-
 // Two codes of each byte are `code`.
 Weight uniform_fp4(int64_t columns, int64_t channels, uint8_t code) {
-  Weight weight = weight_of(Element::kE2M1, {columns, channels, 4, 16});
+  Weight weight = random_weight_of(Element::kE2M1, {columns, channels, 4, 16});
   std::fill_n(weight.codes.words.mutable_data<uint8_t>(), columns * channels / 2, code * 0x11);
   weight.scale.values = random_bytes(DType::kE4M3, {channels, weight.groups}, 0x7E, 0x7E);
   return weight;
@@ -52,16 +29,16 @@ BITKILN_ON_EACH_ISA(Formats);
 TEST_P(Formats, MinifloatsMatch) {
   for (const int group_size : {16, 32, 128, 300}) {
     for (const Element element : kByteFloats) {
-      expect_matches(weight_of(element, {300, 70, 8, group_size}), {1, 2, 5, 13});
+      expect_matches(random_weight_of(element, {300, 70, 8, group_size}), {1, 2, 5, 13});
     }
-    expect_matches(weight_of(Element::kE2M1, {300, 70, 4, group_size}), {1, 2, 3, 4, 5, 13});
+    expect_matches(random_weight_of(Element::kE2M1, {300, 70, 4, group_size}), {1, 2, 3, 4, 5, 13});
   }
 }
 
 // Channel n has the code n in its first column, which alone meets an entry that is not zero.
 TEST_P(Formats, EveryByteFloatCodeIsExact) {
   for (const Element element : kByteFloats) {
-    Weight weight = weight_of(element, {32, 256, 8});
+    Weight weight = random_weight_of(element, {32, 256, 8});
     weight.scale = {};
     for (uint32_t n = 0; n < 256; ++n) weight.codes.words.mutable_data<uint32_t>()[n * 8] = n;
     for (const int64_t rows : {1, 6}) {
@@ -111,7 +88,7 @@ TEST_P(Formats, EveryTrellisMatches) {
   for (const Element codebook :
        {Element::kTrellis3Inst, Element::kTrellisMcg, Element::kTrellisMul1}) {
     for (int bits = 1; bits <= 8; ++bits) {
-      expect_matches(weight_of(codebook, {256, 80, bits, 256}), {1, 13});
+      expect_matches(random_weight_of(codebook, {256, 80, bits, 256}), {1, 13});
     }
   }
 }
@@ -181,7 +158,7 @@ TEST_P(Formats, PairRotationsMatch) {
 }
 
 TEST_P(Formats, Int8ActivationsNeedIntegerWeights) {
-  EXPECT_THAT([] { pack(weight_of(Element::kE2M1, {}), {Activations::kInt8}); },
+  EXPECT_THAT([] { pack(random_weight_of(Element::kE2M1, {}), {Activations::kInt8}); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("\"int8\" needs integer")));
 }
 

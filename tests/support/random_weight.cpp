@@ -50,6 +50,28 @@ Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed) {
   return weight;
 }
 
+Weight random_weight_of(Element element, const IntegerWeightSpec& spec) {
+  Weight weight = random_weight(spec);
+  weight.codes.element = element;
+  weight.codes.runs[0].zero_point = 0;
+  if (spec.bits == 8 && !is_trellis(element)) {
+    auto* codes = weight.codes.words.mutable_data<uint8_t>();
+    for (int64_t i = 0, size = weight.codes.words.bytes(); i < size; ++i) {
+      if (!std::isfinite(minifloat_to_float(minifloat_type(element), codes[i]))) codes[i] = 1;
+    }
+  }
+  validate(weight);
+  return weight;
+}
+
+Tensor random_bytes(DType dtype, Shape shape, int least, int most) {
+  std::mt19937 random(3);
+  Tensor tensor = Tensor::zeros(dtype, std::move(shape));
+  std::generate_n(tensor.mutable_data<uint8_t>(), tensor.size(),
+                  [&] { return least + random() % (most - least + 1); });
+  return tensor;
+}
+
 Tensor random_normal(DType dtype, Shape shape, uint64_t seed) {
   std::mt19937_64 random(seed);
   std::normal_distribution<float> normal;

@@ -22,6 +22,12 @@ struct IntegerWeightSpec {
 // Uniform codes and zero points, with scales of both signs that keep outputs near 1.
 Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed = 1);
 
+// The same with codes of another element, none of them NaN or infinite.
+Weight random_weight_of(Element element, const IntegerWeightSpec& spec);
+
+// Uniform codes from `least` to `most`, for a type of one byte.
+Tensor random_bytes(DType dtype, Shape shape, int least, int most);
+
 // Gaussian entries of kF16, kBF16 or kF32.
 Tensor random_normal(DType dtype, Shape shape, uint64_t seed = 1);
 
