@@ -75,7 +75,7 @@ std::vector<const char*> pointers(const std::vector<std::string>& strings) {
 
 std::vector<std::string> options_for(const NvrtcLibrary& nvrtc, const std::string& arch) {
   std::vector<std::string> options = {"--gpu-architecture=" + arch, kStandard,
-                                      "--ptxas-options=-v"};
+                                      "--device-as-default-execution-space", "--ptxas-options=-v"};
   // Leaves out the texture and runtime declarations, whose parsing is most of a small compile.
   if (nvrtc.version >= 12040) options.emplace_back("--minimal");
   // NVRTC's own cache starts the driver, writes to the home directory and drops ptxas's report.
