@@ -24,5 +24,11 @@ bitkiln_component(formats
     round_to_nearest.cpp
     safetensors.cpp
     safetensors_directory.cpp
+    writers/conversion.cpp
+    writers/dequantization.cpp
+    writers/gptq.cpp
+    writers/pack_gptq.cpp
+    writers/quantization.cpp
+    writers/safetensors_writer.cpp
   PUBLIC bitkiln_core
   PRIVATE bitkiln::json bitkiln::pcre2)

@@ -82,7 +82,8 @@ Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
   std::error_code ignored;
   const bool is_directory = fs::is_directory(path, ignored);
   if (!is_directory && !is_listed(path)) fail<FormatError>("{} does not exist", path_);
-  const std::optional<FoundConfig> found = find_config(is_directory ? path : path.parent_path());
+  directory_ = is_directory ? path : path.parent_path();
+  const std::optional<FoundConfig> found = find_config(directory_);
   config_json_ = found ? found->object.dump() : "{}";
   config_ = Config::parse(config_json_, found ? found->source : path_);
   tensors_ = is_directory ? open_safetensors_directory(path) : open_safetensors(path).tensors;

@@ -37,20 +37,25 @@ class Checkpoint {
   const StoredTensors& tensors() const { return tensors_; }
   std::vector<std::string> tensor_names(std::string_view module) const;
 
- private:
-  // A module's tensors are those whose names begin with `prefix`, or one entry of each.
+  // A module's tensors are those whose names begin with `prefix` ("mlp.up_proj." or, for a
+  // parameter, "mlp.experts.down_proj_"), or one expert's entry of each.
   struct Place {
     std::string prefix;
     int64_t expert = 0;
     int64_t experts = 0;  // 0 if the tensors are not stacked
   };
+  const Place& place_of(std::string_view module) const;
 
+  // The directory that holds the model's other files.
+  const std::filesystem::path& directory() const { return directory_; }
+
+ private:
   void find_modules();
   void add_parameter(const std::string& parameter, const Tensor& blocks);
-  const Place& place_of(std::string_view module) const;
   StoredTensors tensors_of(std::string_view module) const;
 
   std::string path_;
+  std::filesystem::path directory_;
   std::string config_json_;
   Config config_;
   StoredTensors tensors_;

@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/vectorized.hpp"
 #include "formats/float_rows.hpp"
 #include "formats/layout.hpp"
 
@@ -150,11 +151,15 @@ Weight round_to_nearest(const Tensor& dense, const Tensor& bias, const RoundingS
   Weight weight;
   for (const DType scale_type : {DType::kF16, DType::kF32}) {
     Quantizer quantizer(dense, scheme, scale_type);
-    threads.for_ranges(dense.dim(0), rows_per_task(dense.dim(1)),
-                       [&](int64_t begin, int64_t end) { quantizer.quantize(begin, end); });
+    threads.for_ranges(dense.dim(0), rows_per_task(dense.dim(1)), [&](int64_t begin, int64_t end) {
+      run_vectorized([&] { quantizer.quantize(begin, end); });
+    });
     weight = quantizer.weight();
     const float largest = quantizer.largest_step();
-    if (largest == 0 || (largest >= kSmallestGoodHalf && largest <= kLargestHalf)) break;
+    const bool fine_enough =
+        largest == 0 || largest >= kSmallestGoodHalf || scheme.only_half_scales;
+    if (fine_enough && largest <= kLargestHalf) break;
+    if (scheme.only_half_scales) fail("the weight needs a scale of {}, beyond float16", largest);
   }
   weight.bias = bias.clone();
   collapse_uniform_zero_points(weight);

@@ -1,0 +1,41 @@
+#include "formats/writers/conversion.hpp"
+
+#include "core/error.hpp"
+#include "formats/config_rules.hpp"
+#include "formats/mapped_file.hpp"
+#include "formats/pattern.hpp"
+
+namespace bitkiln {
+
+void Conversion::add_outline(const std::string& name, const Tensor& outline) {
+  if (!outlines.emplace(name, outline).second) {
+    fail<FormatError>("{} is in the checkpoint already, and would also be made from other tensors",
+                      name);
+  }
+}
+
+void Conversion::copy(const std::string& name, const StoredTensor& tensor) {
+  add_outline(name, tensor.outline);
+  steps.push_back(
+      {tensor.outline.bytes(), [name, &tensor](SafetensorsWriter& file, const Threads&) {
+         file.append(name, tensor.data, tensor.outline.bytes());
+       }});
+}
+
+std::optional<Json> read_model_config(const Checkpoint& checkpoint) {
+  const std::filesystem::path path = checkpoint.directory() / "config.json";
+  if (!is_listed(path)) return std::nullopt;
+  return parse_json_object(map_file(path, kMaxConfigBytes).bytes, path.native());
+}
+
+bool stores_transposed(const std::optional<Json>& model_config) {
+  const Json* type = model_config ? model_config->find("model_type") : nullptr;
+  return type != nullptr && is_one_of(type->scalar, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt"});
+}
+
+bool is_in_a_block(std::string_view module) {
+  static const Pattern numbered(R"((.*\.)?\d+\.)");
+  return numbered.matches(module);
+}
+
+}  // namespace bitkiln

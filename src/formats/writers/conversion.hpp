@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/checkpoint.hpp"
+#include "formats/json.hpp"
+#include "formats/round_to_nearest.hpp"
+#include "formats/writers/safetensors_writer.hpp"
+
+namespace bitkiln {
+
+// The plan for rewriting a checkpoint, made from its headers. Its steps refer to the checkpoint,
+// and each holds at most one tensor in memory.
+struct Conversion {
+  struct Step {
+    int64_t bytes;  // that it reads, as a measure of progress
+    std::function<void(SafetensorsWriter&, const Threads&)> run;
+  };
+
+  TensorMap outlines;  // of the new file's tensors
+  std::vector<Step> steps;
+  int64_t converted_modules = 0;
+  std::vector<std::string> skipped_modules;  // linear layers that a quantization leaves dense
+
+  std::optional<Json> model_config;  // the new config.json, if the checkpoint has one
+  std::optional<Json> quantization_config;
+
+  // Throws if the name is taken.
+  void add_outline(const std::string& name, const Tensor& outline);
+  void copy(const std::string& name, const StoredTensor& tensor);
+};
+
+// The linear layers of a dense model's repeated blocks, rounded to nearest, as GPTQ.
+Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme);
+
+// Every quantized module as a dense weight of `dtype`: by default the model's, or else float16.
+Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype);
+
+// For those two.
+
+std::optional<Json> read_model_config(const Checkpoint& checkpoint);
+
+// GPT-2 and its kin store the dense weights of their blocks as [in_features, out_features].
+bool stores_transposed(const std::optional<Json>& model_config);
+
+// Whether the name has a number for a part, as "model.layers.3.mlp.up_proj" does.
+bool is_in_a_block(std::string_view module);
+
+}  // namespace bitkiln
