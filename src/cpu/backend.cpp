@@ -54,11 +54,15 @@ class CpuBackend final : public Backend {
   void prepare(DType /*dtype*/, int /*device*/) const override {}
 
   std::string explain(int64_t rows, DType dtype, int /*device*/) const override {
-    const Method& method = layer_.method_for(rows, dtype);
+    const bool splits = layer_.splits(rows, dtype);
+    const Method& method = splits ? *layer_.int8 : layer_.method_for(rows, dtype);
+    const bool fused = rows <= method.kernels.front().fused_rows / (splits ? kLimbs : 1);
+    const char* activations = splits          ? " of activations split without rounding"
+                              : layer_.rounds ? " of activations rounded to int8"
+                                              : "";
     return text("cpu {}: {}, decoded {}, {} products{}", name_of(layer_.kernels.isa),
-                layer_.layout.format().describe(),
-                rows <= method.kernels.front().fused_rows ? "in registers" : "a panel at a time",
-                method.engine->name, layer_.rounds_units ? " of activations rounded to int8" : "");
+                layer_.layout.format().describe(), fused ? "in registers" : "a panel at a time",
+                method.engine->name, activations);
   }
 
  private:

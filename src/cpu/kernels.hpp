@@ -17,6 +17,10 @@ constexpr int kSpan = 128;
 constexpr int kChunk = 16;
 constexpr int kSpanUnits = kSpan / kChunk;
 
+// The entries of a unit of 16-bit floats are nearly always exact multiples of one power of two that
+// fit in 24 bits. Split into that many int8 *limbs*, a row can use the int8 engine unrounded.
+constexpr int kLimbs = 3;
+
 // A row's true entries in one unit are `scale` times its cells, which add up to `sum`.
 struct UnitTerms {
   float sum;
@@ -55,6 +59,10 @@ struct SpanKernel {
 struct Engine {
   const char* name;
   int depth;
+  // Limbs in this engine are faster than whole rows in fp32 for up to `split_rows` rows, if units
+  // are at least `split_unit` long: each limb of each unit is scaled on its own.
+  int split_rows;
+  int split_unit;
   SpanKernel (*kernel_for)(Element element, int bits, bool rounds_to_int8);
   // Narrows `count` entries, a multiple of kChunk, that the cells' type holds exactly.
   void (*encode)(const float* values, int count, uint32_t* cells);
@@ -81,6 +89,7 @@ struct Finish {
 };
 
 struct RowKernels {
+  // Leaves `offsets` alone if there are no zero points.
   void (*widen_tables)(const SpanTables& tables, float* scales, float* offsets);
 
   // Between fp32 and kF16, kBF16 or kF32.
@@ -90,6 +99,7 @@ struct RowKernels {
   float (*peak)(const float* values, int64_t count);  // the largest magnitude, or NaN
   void (*scale)(float* values, int64_t count, float factor);
   void (*multiply)(float* values, int64_t count, const float* factors);
+  void (*add)(float* values, int64_t count, const float* addends);
   // An index of -1 gives zero.
   void (*gather)(const float* source, const int32_t* indices, int64_t count, float* values);
   // Replaces each value by the nearest integer in -128..127 to its quotient by `step`.
@@ -98,6 +108,10 @@ struct RowKernels {
   // Fills in each unit's terms for a kernel's `factor`, after rounding it to int8 if asked to.
   void (*measure_units)(float* values, int count, int unit, bool round, float factor,
                         UnitTerms* terms);
+  // Fills limbs[kLimbs][kSpan] and, `stride` apart, their terms. If they would not hold the values
+  // exactly, the terms are zero and it returns false.
+  bool (*split_units)(const float* values, int count, int unit, float* limbs, UnitTerms* terms,
+                      int64_t stride);
   // Stores values · channel_factors · row_factor + bias.
   void (*finish)(const float* values, int64_t count, const Finish& finish, DType dtype,
                  void* destination);

@@ -37,50 +37,108 @@ void start_sums(const Batch& batch, const Block& block) {
   }
 }
 
-void add_spans(const Batch& batch, const Block& block) {
-  const Layer& layer = batch.layer;
-  const Layout& layout = layer.layout;
-  const MatrixFormat& format = layout.format();
-  const std::byte* matrix = batch.call.packed + layer.blueprint.matrix_offset;
-  const float* unit_factors = layer.blueprint.unit_factors.in(batch.call.packed);
-  alignas(64) UnitTable scales;
-  alignas(64) UnitTable offsets;
+// Calls one method's kernels. A call can take under 100 ns, so all that it can is worked out once.
+class SpanMultiplier {
+ public:
+  SpanMultiplier(const Batch& batch, const Plan::Operands& operands, int64_t rows)
+      : layout_(batch.layer.layout),
+        method_(*operands.method),
+        widen_tables_(batch.layer.kernels.rows->widen_tables),
+        matrix_(batch.call.packed + batch.layer.blueprint.matrix_offset),
+        unit_factors_(batch.layer.blueprint.unit_factors.in(batch.call.packed)),
+        cells_(batch.cells(operands, 0, 0)),
+        terms_(batch.terms(operands, 0, 0)),
+        span_rows_(batch.rows * operands.parts) {
+    tables_.kind = layout_.format().scales;
+    tables_.narrow_zero_points = layout_.narrow_zero_points();
+    product_.rows = static_cast<int>(rows);
+    product_.scales = layout_.format().rounds_to_int8 ? kOnes.data() : scales_.data();
+    product_.inner_scales = scales_.data();
+    product_.inner_offsets = offsets_.data();
+  }
 
-  SpanTables tables{};
-  tables.kind = format.scales;
-  tables.narrow_zero_points = layout.narrow_zero_points();
-  SpanProduct product{};
-  product.rows = static_cast<int>(block.rows);
-  product.scales = format.rounds_to_int8 ? kOnes.data() : scales.data();
-  product.inner_scales = scales.data();
-  product.inner_offsets = offsets.data();
-
-  int64_t index = 0;
-  for (const Span& span : layout.spans()) {
-    const Segment& segment = format.segments[span.segment];
-    const SpanKernel& kernel = batch.plan.method.kernels[span.segment];
-    tables.units = span.units;
-    tables.offset = (format.has_zero_points ? 0 : segment.zero_point) - kernel.centre;
-    if (unit_factors != nullptr) tables.unit_factors = unit_factors + span.first_unit;
-    const bool has_offsets = format.has_zero_points || tables.offset != 0 || format.rounds_to_int8;
-    product.offsets = has_offsets && !format.rounds_to_int8 ? offsets.data() : nullptr;
-    product.slots = span.slots;
-    product.unit = span.unit;
-    product.bits = segment.bits;
-    product.x = batch.cells(index, block.first_row);
-    product.terms = batch.terms(index++, block.first_row);
-
-    for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
-      tables.scales = matrix + layout.scales_at(panel, span.first_unit);
-      if (format.has_zero_points) {
-        tables.zero_points = matrix + layout.zero_points_at(panel, span.first_unit);
-      }
-      layer.kernels.rows->widen_tables(tables, scales.data(),
-                                       has_offsets ? offsets.data() : nullptr);
-      product.codes = matrix + layout.codes_at(panel, span.first_word);
-      product.sums = block.sums_of(i, 0);
-      kernel.multiply(product);
+  // Adds to `sums` the product of one span of one panel with the rows from `row` on.
+  void add(int64_t index, int64_t panel, int64_t row, float* sums) {
+    const Span& span = layout_.spans()[index];
+    if (span.segment != segment_) enter_segment(span.segment);
+    tables_.units = span.units;
+    tables_.scales = matrix_ + layout_.scales_at(panel, span.first_unit);
+    if (unit_factors_ != nullptr) tables_.unit_factors = unit_factors_ + span.first_unit;
+    if (layout_.format().has_zero_points) {
+      tables_.zero_points = matrix_ + layout_.zero_points_at(panel, span.first_unit);
     }
+    widen_tables_(tables_, scales_.data(), offsets_.data());
+
+    product_.codes = matrix_ + layout_.codes_at(panel, span.first_word);
+    product_.slots = span.slots;
+    product_.x = cells_ + (index * span_rows_ + row) * row_cells_;
+    product_.terms = terms_ + (index * span_rows_ + row) * kSpanUnits;
+    product_.sums = sums;
+    multiply_(product_);
+  }
+
+ private:
+  void enter_segment(int index) {
+    const MatrixFormat& format = layout_.format();
+    const Segment& segment = format.segments[index];
+    segment_ = index;
+    multiply_ = method_.kernels[index].multiply;
+    tables_.offset =
+        (format.has_zero_points ? 0 : segment.zero_point) - method_.kernels[index].centre;
+    const bool has_offsets = format.has_zero_points || tables_.offset != 0;
+    if (!format.has_zero_points && (has_offsets || format.rounds_to_int8)) {
+      std::fill_n(offsets_.data(), kSpan / segment.unit * kPanel,
+                  static_cast<float>(tables_.offset));
+    }
+    product_.offsets = has_offsets && !format.rounds_to_int8 ? offsets_.data() : nullptr;
+    product_.unit = segment.unit;
+    product_.bits = segment.bits;
+  }
+
+  alignas(64) UnitTable scales_;
+  alignas(64) UnitTable offsets_;
+  const Layout& layout_;
+  const Method& method_;
+  decltype(RowKernels::widen_tables) widen_tables_;
+  const std::byte* matrix_;
+  const float* unit_factors_;
+  const uint32_t* cells_;
+  const UnitTerms* terms_;
+  int64_t span_rows_;
+  int64_t row_cells_ = method_.row_cells();
+  int segment_ = -1;
+  decltype(SpanKernel::multiply) multiply_ = nullptr;
+  SpanTables tables_{};
+  SpanProduct product_{};
+};
+
+void sum_whole_rows(const Batch& batch, const Block& block) {
+  start_sums(batch, block);
+  SpanMultiplier whole(batch, batch.plan.whole, block.rows);
+  for (int64_t span = 0, spans = std::ssize(batch.layer.layout.spans()); span < spans; ++span) {
+    for (int64_t panel = 0; panel < block.panels; ++panel) {
+      whole.add(span, block.first_panel + panel, block.first_row, block.sums_of(panel, 0));
+    }
+  }
+}
+
+// The block is one panel of all the batch's rows.
+void sum_limbs(const Batch& batch, const Block& block) {
+  const int64_t size = block.rows * kPanel;
+  std::fill_n(block.sums, kLimbs * size, 0.0F);
+  SpanMultiplier limbs(batch, batch.plan.limbs, kLimbs * block.rows);
+  SpanMultiplier whole(batch, batch.plan.whole, 1);
+  const bool* unsplit = &batch.unsplit(0, 0);
+  for (int64_t span = 0, spans = std::ssize(batch.layer.layout.spans()); span < spans; ++span) {
+    bool any_split = false;
+    for (int64_t row = 0; row < block.rows; ++row, ++unsplit) {
+      if (*unsplit) whole.add(span, block.first_panel, row, block.sums_of(0, row));
+      any_split = any_split || !*unsplit;
+    }
+    if (any_split) limbs.add(span, block.first_panel, 0, block.sums);
+  }
+  for (int64_t limb = 1; limb < kLimbs; ++limb) {
+    batch.layer.kernels.rows->add(block.sums, size, block.sums + limb * size);
   }
 }
 
@@ -152,8 +210,7 @@ void multiply_block(const Batch& batch, int64_t index, float* scratch) {
   const Block block{first_row, std::min(plan.block_rows, batch.rows - first_row), first_panel,
                     std::min(plan.block_panels, batch.layer.layout.panels() - first_panel),
                     scratch};
-  start_sums(batch, block);
-  add_spans(batch, block);
+  (plan.limbs.method != nullptr ? sum_limbs : sum_whole_rows)(batch, block);
   for (int64_t panel = 0; panel < block.panels; ++panel) {
     (batch.layer.after ? write_products : write_outputs)(batch, block, panel);
   }

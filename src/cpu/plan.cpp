@@ -57,17 +57,16 @@ Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
     fail("activations=\"int8\" needs integer weights, and these are {}", name_of(format.element));
   }
   const InputTransform& input = blueprint.outline.before;
+  rounds = rounds_units || input.rounds_to_int8;
+  keeps_bits = !rounds && !input.scales && !input.hadamard && !input.rotations;
   fp32 = method_of(kernels.fp32, format);
-  if (rounds_units || input.rounds_to_int8) {
-    int8 = method_of(kernels.int8, format);
-  } else if (!input.scales && !input.hadamard && !input.rotations) {
-    bf16 = method_of(kernels.bf16, format);
-  }
+  bf16 = method_of(kernels.bf16, format);
+  int8 = method_of(kernels.int8, format);
 }
 
 const Method& Layer::method_for(int64_t rows, DType dtype) const {
-  if (int8) return *int8;
-  if (bf16 && dtype == DType::kBF16) {
+  if (int8 && rounds) return *int8;
+  if (bf16 && keeps_bits && dtype == DType::kBF16) {
     // Wide codes take longer to pair up than a few rows can repay.
     constexpr int64_t kRowsToRepay = 4;
     const bool cheap = bf16->kernels.front().fused_rows > 0;
@@ -76,12 +75,22 @@ const Method& Layer::method_for(int64_t rows, DType dtype) const {
   return *fp32;
 }
 
+bool Layer::splits(int64_t rows, DType dtype) const {
+  const auto is_long = [&](const Segment& segment) {
+    return segment.unit >= int8->engine->split_unit;
+  };
+  return int8 && rows <= int8->engine->split_rows && keeps_bits && dtype != DType::kF32 &&
+         !options.batch_invariant && &method_for(rows, dtype) == &*fp32 &&
+         std::ranges::all_of(layout.format().segments, is_long);
+}
+
 Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
-    : method(layer.method_for(rows, dtype)) {
+    : whole{&layer.method_for(rows, dtype)} {
+  if (layer.splits(rows, dtype)) limbs = {&*layer.int8, kLimbs};
   const Layout& layout = layer.layout;
   const int64_t spans = std::ssize(layout.spans());
   const int64_t panels = layout.panels();
-  const int64_t cell_bytes = spans * method.row_cells() * 4;
+  const int64_t cell_bytes = spans * whole.method->row_cells() * 4;
   const int64_t term_bytes = spans * kSpanUnits * int64_t{sizeof(UnitTerms)};
   const int64_t product_bytes = layer.after ? panels * kPanel * 4 : 0;
   const int64_t row_bytes = cell_bytes + term_bytes + product_bytes;
@@ -97,20 +106,25 @@ Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
   const int64_t split_rows = std::max(batch_rows / ceil_div(wanted, panels), kLeastSplitRows);
   block_rows = even_part(batch_rows, std::min(kMaxBlockRows, split_rows));
   const int64_t share = std::max<int64_t>(panels * ceil_div(batch_rows, block_rows) / wanted, 1);
-  const bool x_stays_cached = block_rows * cell_bytes <= kCachedBytes;
+  const bool x_stays_cached = limbs.method != nullptr || block_rows * cell_bytes <= kCachedBytes;
   block_panels = x_stays_cached ? 1 : std::min(share, kCachedBytes / (block_rows * kPanel * 4));
   // A worker prefetches past the end of its claim, which is wasted unless that is long.
   claimed_blocks =
       x_stays_cached ? std::min(share, ceil_div(kCachedBytes, layout.panel_bytes())) : 1;
 
   row_floats = round_up(std::max({layer.columns, layer.slots, product_bytes / 4}), kPanel);
-  scratch_bytes = 4 * std::max(2 * row_floats, block_rows * block_panels * kPanel);
+  scratch_bytes = 4 * std::max(2 * row_floats, block_rows * block_panels * kPanel * limbs.parts);
   workspace_bytes = 0;
   const auto reserve = [&](int64_t bytes) {
     return std::exchange(workspace_bytes, workspace_bytes + round_up(bytes, 64));
   };
-  cells = reserve(batch_rows * cell_bytes);
-  terms = reserve(batch_rows * term_bytes);
+  for (Operands* operands : {&whole, &limbs}) {
+    if (operands->method == nullptr) continue;
+    operands->cells =
+        reserve(batch_rows * operands->parts * spans * operands->method->row_cells() * 4);
+    operands->terms = reserve(batch_rows * operands->parts * term_bytes);
+  }
+  unsplit = reserve(batch_rows * spans);
   row_factors = reserve(batch_rows * 4);
   products = reserve(batch_rows * product_bytes);
   scratch = reserve(workers * scratch_bytes);

@@ -25,6 +25,9 @@ struct Layer {
   Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa);
 
   const Method& method_for(int64_t rows, DType dtype) const;
+  // Whether rows go as limbs through `int8` wherever that is exact, and through their method
+  // elsewhere.
+  bool splits(int64_t rows, DType dtype) const;
 
   Blueprint blueprint;
   LayerOptions options;
@@ -36,7 +39,10 @@ struct Layer {
   HadamardTransform after;
   bool rounds_units;  // each unit of x is rounded to int8 with a step of its own
 
-  // Each is present if it gives this layer's result, from bf16 rows in the case of `bf16`.
+  bool rounds;      // that, or the format itself rounds x
+  bool keeps_bits;  // the entries of x reach the matrix as they are
+
+  // Each is present if this CPU has the engine, and the engine a kernel for these codes.
   std::optional<Method> fp32;
   std::optional<Method> bf16;
   std::optional<Method> int8;
@@ -48,7 +54,16 @@ struct Layer {
 struct Plan {
   Plan(const Layer& layer, int64_t rows, DType dtype, int threads);
 
-  const Method& method;
+  // Where rows are kept in the workspace for one method.
+  struct Operands {
+    const Method* method = nullptr;
+    int parts = 1;      // the rows that each row of x becomes
+    int64_t cells = 0;  // [span][part][row][row_cells()]
+    int64_t terms = 0;  // [span][part][row][kSpanUnits]
+  };
+
+  Operands whole;
+  Operands limbs;  // without a method unless the layer splits these rows, which are then one block
   int64_t batch_rows;
   int64_t block_rows;
   int64_t block_panels;
@@ -56,8 +71,7 @@ struct Plan {
   int workers;
 
   // Offsets into the workspace.
-  int64_t cells;        // [span][row][row_cells()]
-  int64_t terms;        // [span][row][kSpanUnits]
+  int64_t unsplit;      // [span][row]: whether the limbs leave this to `whole`
   int64_t row_factors;  // [row]
   int64_t products;     // [row][panels · kPanel], if a Hadamard transform follows the matrix
   int64_t scratch;      // [worker][scratch_bytes]
@@ -78,11 +92,14 @@ struct Batch {
   T* at(int64_t offset) const {
     return reinterpret_cast<T*>(call.workspace + offset);
   }
-  uint32_t* cells(int64_t span, int64_t row) const {
-    return at<uint32_t>(plan.cells) + (span * rows + row) * plan.method.row_cells();
+  uint32_t* cells(const Plan::Operands& of, int64_t span, int64_t row) const {
+    return at<uint32_t>(of.cells) + (span * of.parts * rows + row) * of.method->row_cells();
   }
-  UnitTerms* terms(int64_t span, int64_t row) const {
-    return at<UnitTerms>(plan.terms) + (span * rows + row) * kSpanUnits;
+  UnitTerms* terms(const Plan::Operands& of, int64_t span, int64_t row) const {
+    return at<UnitTerms>(of.terms) + (span * of.parts * rows + row) * kSpanUnits;
+  }
+  bool& unsplit(int64_t span, int64_t row) const {
+    return at<bool>(plan.unsplit)[span * rows + row];
   }
   float& row_factor(int64_t row) const { return at<float>(plan.row_factors)[row]; }
   float* products(int64_t row) const {

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <utility>
 
 #include "cpu/steps.hpp"
@@ -29,15 +29,33 @@ float round_row(const RowKernels& kernels, float* values, float* spare, int64_t 
   return step;
 }
 
+// Returns whether the limbs hold the span's values.
+bool encode_limbs(const Batch& batch, int64_t index, int64_t row, const float* values) {
+  const Span& span = batch.layer.layout.spans()[index];
+  const Plan::Operands& limbs = batch.plan.limbs;
+  alignas(64) std::array<float, size_t{kLimbs} * kSpan> digits;
+  const bool exact = batch.layer.kernels.rows->split_units(
+      values, span.slots, span.unit, digits.data(), batch.terms(limbs, index, row),
+      batch.rows * kSpanUnits);
+  for (int64_t limb = 0; limb < kLimbs; ++limb) {
+    limbs.method->engine->encode(digits.data() + limb * kSpan, span.slots,
+                                 batch.cells(limbs, index, limb * batch.rows + row));
+  }
+  batch.unsplit(index, row) = !exact;
+  return exact;
+}
+
 void encode_row(const Batch& batch, int64_t row, float* values) {
   const Layer& layer = batch.layer;
-  const Method& method = batch.plan.method;
-  int64_t index = 0;
-  for (const Span& span : layer.layout.spans()) {
+  const Plan::Operands& whole = batch.plan.whole;
+  for (int64_t index = 0; index < std::ssize(layer.layout.spans()); ++index) {
+    const Span& span = layer.layout.spans()[index];
     float* own = values + span.first_slot;
+    if (batch.plan.limbs.method != nullptr && encode_limbs(batch, index, row, own)) continue;
     layer.kernels.rows->measure_units(own, span.slots, span.unit, layer.rounds_units,
-                                      method.kernels[span.segment].factor, batch.terms(index, row));
-    method.engine->encode(own, span.slots, batch.cells(index++, row));
+                                      whole.method->kernels[span.segment].factor,
+                                      batch.terms(whole, index, row));
+    whole.method->engine->encode(own, span.slots, batch.cells(whole, index, row));
   }
 }
 

@@ -122,6 +122,29 @@ TEST_P(Integers, AnOutlierDoesNotDrownItsNeighbours) {
   }
 }
 
+// Channel n picks out entry n, whatever its size beside the others.
+TEST_P(Integers, EveryEntryOfARowSurvivesExactly) {
+  Weight weight = random_weight({256, 256});
+  weight.scale = {};
+  auto* words = weight.codes.words.mutable_data<uint32_t>();
+  std::fill_n(words, weight.codes.words.size(), 0x88888888);
+  for (int n = 0; n < 256; ++n) words[n * 32 + n / 8] += 1U << n % 8 * 4;
+  const CpuLayer layer = pack(weight);
+  std::mt19937 random(2);
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    for (int spread = 1; spread < 200; ++spread) {
+      Tensor x = random_normal(dtype, {1 + spread % 5, 256}, spread);
+      for (int64_t i = 0; i < x.size(); ++i) {
+        // Entries just short of a power of two have the most bits, and round up the furthest.
+        const float entry = i % 128 == 0 ? 3.999F - 0.001F * (spread % 40) : x.float_at(i);
+        const int exponent = i % 128 == 0 ? 0 : -static_cast<int>(random() % (1 + spread / 8));
+        store_float(dtype, x.mutable_data(), i, std::ldexp(entry, exponent));
+      }
+      ASSERT_EQ(relative_error(layer(x), x), 0) << name_of(dtype) << ", spread " << spread;
+    }
+  }
+}
+
 TEST_P(Integers, NanAndInfinityStayInTheirRow) {
   const Weight weight = random_weight({200, 70, 4, 64, false, true});
   using Limits = std::numeric_limits<float>;

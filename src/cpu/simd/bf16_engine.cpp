@@ -57,6 +57,6 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kBf16Engine{"bf16", Bf16::kDepth, kernel_for, encode, spin<Bf16>};
+extern const Engine kBf16Engine{"bf16", Bf16::kDepth, 0, 0, kernel_for, encode, spin<Bf16>};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -84,6 +84,6 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kFp32Engine{"fp32", Fp32::kDepth, kernel_for, encode, spin<Fp32>};
+extern const Engine kFp32Engine{"fp32", Fp32::kDepth, 0, 0, kernel_for, encode, spin<Fp32>};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

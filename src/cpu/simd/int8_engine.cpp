@@ -1,4 +1,4 @@
-// Dot products of bytes, for integer codes and rows that have been rounded to int8.
+// Dot products of bytes, for integer codes and rows that are rounded or split to int8.
 #include "cpu/simd/codes.hpp"
 #include "cpu/simd/tile.hpp"
 
@@ -19,6 +19,8 @@ struct Int8 {
 
 #if BITKILN_HAS_BYTE_DOT
   static constexpr int kMaxBits = 8;
+  static constexpr int kSplitRows = 4;
+  static constexpr int kSplitUnit = 32;
   static constexpr int kBatch = 1;
   static constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int kTileRows = 6;
@@ -30,6 +32,8 @@ struct Int8 {
 #else
   // Widening takes as long as multiplying, so it is shared by as many products as 16 bits hold.
   static constexpr int kMaxBits = 5;
+  static constexpr int kSplitRows = 1;
+  static constexpr int kSplitUnit = 128;
   static constexpr int kBatch = 4;
   static constexpr int kTileVectors = kRegisters / 16;
   static constexpr int kTileRows = 8;
@@ -67,6 +71,7 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kInt8Engine{"int8", Int8::kDepth, kernel_for, encode, spin<Int8>};
+extern const Engine kInt8Engine{"int8",     Int8::kDepth, Int8::kSplitRows, Int8::kSplitUnit,
+                                kernel_for, encode,       spin<Int8>};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -90,6 +90,12 @@ void multiply(float* values, int64_t count, const float* factors) {
   });
 }
 
+void add(float* values, int64_t count, const float* addends) {
+  for_pieces(count, [=](const Piece& piece) {
+    piece.write(values, piece.read<F32>(values) + piece.read<F32>(addends));
+  });
+}
+
 void gather_row(const float* source, const int32_t* indices, int64_t count, float* values) {
   for_pieces(count, [=](const Piece& piece) {
     piece.write(values, gather(source, piece.read<I32>(indices)));
@@ -102,14 +108,18 @@ void round_to_int8(float* values, int64_t count, float step) {
   });
 }
 
-// Returns the step, which is infinite or NaN if any value is.
-BITKILN_INLINE float round_unit(float* values, int unit) {
+// At least enough to keep a step that is made from it, and the step's inverse, normal.
+BITKILN_INLINE float unit_peak(const float* values, int unit) {
   I32 largest{};
   for (int i = 0; i < unit; i += kLanes) {
     largest = max(largest, magnitude_bits(load<F32>(values + i)));
   }
-  constexpr float kLeastPeak = 0x1p-118F;  // keeps the step and its inverse normal
-  const float peak = max(kLeastPeak, largest_magnitude(largest));
+  return max(0x1p-100F, largest_magnitude(largest));
+}
+
+// Returns the step, which is infinite or NaN if any value is.
+BITKILN_INLINE float round_unit(float* values, int unit) {
+  const float peak = unit_peak(values, unit);
   const float inverse = 127 / peak;
   for (int i = 0; i < unit; i += kLanes) {
     store(values + i, nearest_int8(load<F32>(values + i) * inverse));
@@ -125,6 +135,45 @@ void measure_units(float* values, int count, int unit, bool round, float factor,
     for (int i = 0; i < unit; i += kLanes) sums += load<F32>(values + i);
     *terms = {sum_of_lanes(sums) * inverse, step * factor};
   }
+}
+
+BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, UnitTerms* terms,
+                               int64_t stride) {
+  // Limbs from -128 to 127 reach 0x7F7F7F, a little short of 2^23, hence the margin.
+  const uint32_t exponent = as<uint32_t>(unit_peak(values, unit) * 1.01F) & 0x7F800000;
+  float step = as<float>(exponent) * 0x1p-22F;
+  const float inverse = 1 / step;
+  I32 error{};
+  F32 sums[kLimbs] = {};
+  for (int i = 0; i < unit; i += kLanes) {
+    const auto value = load<F32>(values + i);
+    I32 rest = __builtin_convertvector(max(value * inverse, splat(-0x1p23F)), I32);
+    error = max(error, magnitude_bits(fnma(to_float(rest), splat(step), value)));
+    BITKILN_UNROLL
+    for (int limb = 0; limb < kLimbs; ++limb) {
+      const F32 digit = to_float(as<I32>(as<U32>(rest) << 24) >> 24);
+      rest = (rest + 128) >> 8;
+      store(limbs + limb * kSpan + i, digit);
+      sums[limb] += digit;
+    }
+  }
+  BITKILN_UNROLL
+  for (int limb = 0; limb < kLimbs; ++limb, step *= 256) {
+    terms[limb * stride] = {sum_of_lanes(sums[limb]), step};
+  }
+  return largest_magnitude(error) == 0;
+}
+
+bool split_units(const float* values, int count, int unit, float* limbs, UnitTerms* terms,
+                 int64_t stride) {
+  bool exact = true;
+  for (int i = 0, u = 0; i < count; i += unit, ++u) {
+    exact &= split_unit(values + i, unit, limbs + i, terms + u, stride);
+  }
+  for (int i = 0; !exact && i < kLimbs * kSpanUnits; ++i) {
+    terms[i / kSpanUnits * stride + i % kSpanUnits] = {};
+  }
+  return exact;
 }
 
 // Fills table[units][kPanel] with entries(unit, channel).
@@ -189,12 +238,10 @@ void widen_scales(const SpanTables& tables, float* scales) {
 
 void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
   widen_scales(tables, scales);
-  if (offsets == nullptr) return;
   const std::byte* table = tables.zero_points;
+  if (table == nullptr) return;
   const U32 offset = splat(static_cast<uint32_t>(tables.offset));
-  if (table == nullptr) {
-    fill_table(tables.units, offsets, [=](ptrdiff_t, int) { return to_float(offset); });
-  } else if (tables.narrow_zero_points) {
+  if (tables.narrow_zero_points) {
     fill_table(tables.units, offsets,
                [=](ptrdiff_t u, int c) { return to_float(load_nibbles(table, u, c) + offset); });
   } else {
@@ -221,8 +268,20 @@ void read(const std::byte* memory, int64_t bytes, int streams, int ahead) {
 
 }  // namespace
 
-extern const RowKernels kRowKernels{widen_tables,  load_row,   store_row,  peak,
-                                    scale,         multiply,   gather_row, round_to_int8,
-                                    measure_units, finish_row, read};
+extern const RowKernels kRowKernels{
+    .widen_tables = widen_tables,
+    .load = load_row,
+    .store = store_row,
+    .peak = peak,
+    .scale = scale,
+    .multiply = multiply,
+    .add = add,
+    .gather = gather_row,
+    .round_to_int8 = round_to_int8,
+    .measure_units = measure_units,
+    .split_units = split_units,
+    .finish = finish_row,
+    .read = read,
+};
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -119,7 +119,7 @@ void multiply_fused(const SpanProduct& product) {
         BITKILN_UNROLL
         for (int i = 0; i < kChunkBytes; i += kCacheLine) prefetch_to_l2(ahead + i);
         ahead += kChunkBytes;
-        const uint32_t* x = product.x + slot / Arithmetic::kDepth;
+        const uint32_t* x = product.x + static_cast<unsigned>(slot) / Arithmetic::kDepth;
         with_chunk<Arithmetic, Codes>(
             codes, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {
               tile.template accumulate<kChunk / Arithmetic::kDepth>(chunk, x);
