@@ -120,12 +120,32 @@ struct RowKernels {
   void (*read)(const std::byte* memory, int64_t bytes, int streams, int ahead);
 };
 
+// The rows that are rotated together. A *tile* is [column][kTile].
+constexpr int kTile = 16;
+
+// One round of plane rotations, over whole groups of consecutive columns.
+struct RotationRound {
+  const int16_t* pairs;
+  const float* cosines;
+  const float* sines;
+  int64_t columns;
+  int64_t group;
+};
+
 struct TransformKernels {
   // The unnormalised Sylvester transform of each `block` of `count` values, in place.
   void (*sylvester)(float* values, int64_t count, int64_t block);
-  // result[a][i] = Σ_c signs[a · row_stride + c · column_stride] · values[c][i], for i < length.
-  void (*mix)(const float* values, int order, int64_t length, const int8_t* signs, int row_stride,
-              int column_stride, float* result);
+  // result[a][i] = Σ_c weights[c][a] · values[c][i], for i < length.
+  void (*mix)(const float* values, int order, int64_t length, const float* weights, float* result);
+
+  // Replaces each angle by its sine.
+  void (*sines_and_cosines)(float* angles, int64_t count, float* cosines);
+  // A square of side kTile.
+  void (*transpose)(const float* source, int64_t source_stride, float* destination,
+                    int64_t destination_stride);
+  void (*rotate)(const RotationRound& round, float* tile);
+  // Undoes the round in both tiles, and adds the angles' gradients to angle_sums[pair][kTile].
+  void (*unrotate)(const RotationRound& round, float* values, float* gradients, float* angle_sums);
 };
 
 }  // namespace bitkiln::cpu

@@ -6,10 +6,17 @@
 namespace bitkiln::cpu {
 
 HadamardTransform::HadamardTransform(const Hadamard& shape, HadamardFamily family, bool transposed)
-    : shape_(shape),
-      signs_(shape.outer > 1 ? hadamard_matrix(family, shape.outer) : std::span<const int8_t>{}),
-      transposed_(transposed),
-      normaliser_(shape ? static_cast<float>(1 / std::sqrt(static_cast<double>(shape.block))) : 1) {
+    : shape_(shape) {
+  if (!shape) return;
+  normaliser_ = static_cast<float>(1 / std::sqrt(static_cast<double>(shape.block)));
+  const int order = shape.outer;
+  const std::span<const int8_t> signs = hadamard_matrix(family, order);
+  weights_.resize(signs.size());
+  for (int c = 0; c < order; ++c) {
+    for (int a = 0; a < order; ++a) {
+      weights_[c * order + a] = signs[transposed ? c * order + a : a * order + c];
+    }
+  }
 }
 
 void HadamardTransform::apply(const Kernels& kernels, float*& values, float*& spare,
@@ -19,8 +26,7 @@ void HadamardTransform::apply(const Kernels& kernels, float*& values, float*& sp
   kernels.transforms->sylvester(values, count, inner);
   if (order == 1) return;
   for (int64_t first = 0; first < count; first += shape_.block) {
-    kernels.transforms->mix(values + first, order, inner, signs_.data(), transposed_ ? 1 : order,
-                            transposed_ ? order : 1, spare + first);
+    kernels.transforms->mix(values + first, order, inner, weights_.data(), spare + first);
   }
   std::swap(values, spare);
 }

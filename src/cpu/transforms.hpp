@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <vector>
 
 #include "core/hadamard_matrices.hpp"
 #include "cpu/dispatch.hpp"
 
-// The transforms of one row of floats, which layers and the standalone operators share.
+// The transforms of one row of floats.
 namespace bitkiln::cpu {
 
 class HadamardTransform {
@@ -25,9 +25,8 @@ class HadamardTransform {
 
  private:
   Hadamard shape_;
-  std::span<const int8_t> signs_;
-  bool transposed_;
-  float normaliser_;
+  std::vector<float> weights_;  // as TransformKernels::mix takes them
+  float normaliser_ = 1;
 };
 
 // One round of plane rotations of `count` values, within groups.

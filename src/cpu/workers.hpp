@@ -9,6 +9,10 @@
 
 namespace bitkiln::cpu {
 
+inline int useful_workers(const Threads& threads, int64_t items, int64_t grain) {
+  return static_cast<int>(std::min<int64_t>(threads.count(), ceil_div(items, grain)));
+}
+
 // Calls body(item, worker) for each item below `items`. Up to `workers` tasks claim `grain` items
 // at a time, so a slow core delays no other, and `worker` can pick scratch memory.
 template <class Body>
