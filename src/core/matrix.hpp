@@ -15,16 +15,6 @@
 // meet x = 0.
 namespace bitkiln {
 
-enum class ScaleKind : uint8_t {
-  kNone,
-  kF16,
-  kBF16,
-  kF32,
-  kE4M3,
-  kE8M0,
-  kSquared,  // a byte v below 16: the scale is f16((v + 1)² · unit_factors[u])
-};
-
 // The type of Matrix::scales.
 DType storage_type(ScaleKind kind);
 

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/element.hpp"
 #include "core/tensor.hpp"
 
 // A quantized linear layer, whatever its checkpoint format:
@@ -18,19 +19,6 @@ namespace bitkiln {
 
 constexpr int64_t kMaxFeatures = int64_t{1} << 24;
 
-enum class Element : uint8_t {
-  kInteger,  // unsigned, 1 to 8 bits
-  kE4M3,
-  kE5M2,
-  kE4M3Fnuz,
-  kE5M2Fnuz,
-  kE2M1,
-  kTrellis3Inst,  // EXL3's three codebooks, 1 to 8 bits
-  kTrellisMcg,
-  kTrellisMul1,
-};
-
-constexpr bool is_trellis(Element element) { return element >= Element::kTrellis3Inst; }
 std::string_view name_of(Element element);
 
 // The type whose minifloat_to_float() decodes a minifloat element.

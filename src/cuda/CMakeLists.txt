@@ -1,0 +1,42 @@
+set(device_code
+  core/element.hpp
+  cuda/kernels/accumulate.cuh
+  cuda/kernels/config.hpp
+  cuda/kernels/decode.cuh
+  cuda/kernels/gather.cuh
+  cuda/kernels/multiply.cuh
+  cuda/kernels/pairs.cuh
+  cuda/kernels/ptx.cuh
+  cuda/kernels/real_array.cuh
+  cuda/kernels/record.hpp
+  cuda/kernels/reduce.cuh
+  cuda/kernels/rings.cuh
+  cuda/kernels/row_config.hpp
+  cuda/kernels/schedule.cuh
+  cuda/kernels/transform.cuh
+  cuda/kernels/writer.cuh)
+list(JOIN device_code "," device_code_names)
+list(TRANSFORM device_code PREPEND ${PROJECT_SOURCE_DIR}/src/)
+add_custom_command(
+  OUTPUT kernel_headers.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFILES=${device_code_names}
+          -DOUTPUT=kernel_headers.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake
+  DEPENDS ${device_code} ${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake
+  VERBATIM)
+
+bitkiln_component(cuda
+  SOURCES
+    backend.cpp
+    cost_model.cpp
+    device.cpp
+    driver.cpp
+    kernel.cpp
+    kernel_source.cpp
+    multiply.cpp
+    packing.cpp
+    plan.cpp
+    planner.cpp
+    row_steps.cpp
+    ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp
+  PUBLIC bitkiln_core bitkiln_jit
+  PRIVATE ${CMAKE_DL_LIBS})

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 // GPUs and their memory, through the driver, which is loaded on first use. Nothing here leaves the
 // calling thread's current device changed.
@@ -25,6 +26,9 @@ std::string why_unavailable();
 int device_count();    // 0 if unavailable
 int driver_version();  // 13000 for CUDA 13.0
 const Device& device(int index);
+
+// The common models of an architecture, for planning without a GPU. Throws if it is unknown.
+std::vector<Device> usual_devices(const std::string& arch);
 
 // For callers without an allocator of their own. The copies wait for the device.
 using DeviceMemory = std::shared_ptr<std::byte>;

@@ -1,0 +1,11 @@
+bitkiln_test(cuda
+  SOURCES
+    compile_test.cpp
+    decode_test.cpp
+    gpu_layer.cpp
+    multiply_test.cpp
+    packing_test.cpp
+    planner_test.cpp
+  LIBRARIES bitkiln_cuda)
+# The decoder is instantiated a hundred times, and each instance runs on one record.
+set_source_files_properties(decode_test.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,208 @@
+// Times the planner's candidates, and variations of the fastest, and prints them as CSV for
+// fit_cost_model.py. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
+
+#include <algorithm>
+#include <cstdio>
+#include <deque>
+#include <map>
+#include <sstream>
+
+#include "core/error.hpp"
+#include "cuda/cost_model.hpp"
+#include "trial_layer.hpp"
+
+namespace bitkiln::tune {
+namespace {
+
+using cuda::Engine;
+using cuda::KernelShape;
+using cuda::Plan;
+using cuda::Problem;
+using cuda::Scaling;
+
+class Settings {
+ public:
+  Settings(int count, char** words) {
+    for (int i = 1; i < count; ++i) {
+      const std::string word = words[i];
+      const size_t equals = word.find('=');
+      if (!values_.contains(word.substr(0, equals))) fail("unknown setting '{}'", word);
+      values_[word.substr(0, equals)] = word.substr(equals + 1);
+    }
+  }
+
+  std::vector<int> numbers(const std::string& name) const {
+    std::string list = values_.at(name);
+    std::ranges::replace_if(
+        list, [](char c) { return c == ',' || c == 'x'; }, ' ');
+    std::istringstream stream(list);
+    std::vector<int> all;
+    for (int value = 0; stream >> value;) all.push_back(value);
+    return all;
+  }
+  int number(const std::string& name) const { return numbers(name).at(0); }
+
+ private:
+  std::map<std::string, std::string> values_{
+      {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
+      {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
+      {"portable", "0"},       {"rounds", "1"}};
+};
+
+struct Trial {
+  Plan plan;
+  std::string change;  // from the plan that it varies
+  Timing timing;
+};
+
+struct Case {
+  const TrialLayer* layer;
+  int rows;
+  std::vector<Trial> waiting;
+  std::vector<Trial> timed;
+};
+
+// Plans that differ from `base` in one thing that the planner sets by rule.
+std::vector<Trial> variations_of(const Problem& problem, const Plan& base) {
+  std::vector<Trial> trials;
+  const auto vary = [&](const std::string& change, auto edit) {
+    Plan plan = base;
+    edit(plan, plan.shape);
+    const KernelShape& shape = plan.shape;
+    const int stride = shape.teams / shape.stage_blocks;
+    const int least = std::max(2, shape.engine == Engine::kWarpgroups ? 2 * stride : stride);
+    const bool legal = std::min(shape.weight_stages, shape.x_stages) >= least && plan.window >= 0 &&
+                       plan.window <= shape.weight_stages &&
+                       cuda::SharedLayout(shape, problem.format.largest_record()).bytes <=
+                           problem.device.shared_memory;
+    if (legal) trials.push_back({plan, change, {}});
+  };
+  const KernelShape& shape = base.shape;
+  const int stride = shape.teams / shape.stage_blocks;
+  vary("same", [](Plan&, KernelShape&) {});
+  for (const int window : {0, 2, 3, 4, 5, 6, 8, 12}) {
+    vary(text("window={}", window), [&](Plan& p, KernelShape&) { p.window = window; });
+  }
+  for (const int step : {-2, -1, 2, 6}) {
+    vary(text("x_stages{:+}", step), [&](Plan&, KernelShape& s) { s.x_stages += step * stride; });
+    vary(text("weight_stages{:+}", step), [&](Plan& p, KernelShape& s) {
+      s.weight_stages += step * stride;
+      if (p.window > 0) p.window = std::min(p.window + step * stride, s.weight_stages);
+    });
+  }
+  for (const Scaling scaling : {Scaling::kSums, Scaling::kWeights, Scaling::kFolded}) {
+    if (scaling == shape.scaling ||
+        (scaling == Scaling::kSums && (shape.engine == Engine::kWarpgroups || shape.rows > 32)))
+      continue;
+    vary(text("scaling={}", static_cast<int>(scaling)),
+         [&](Plan&, KernelShape& s) { s.scaling = scaling; });
+  }
+  if (shape.engine == Engine::kWarpgroups) {
+    vary("batch/2", [](Plan&, KernelShape& s) { s.batch_steps /= 2; });
+  } else if (shape.stage_blocks % 2 == 0) {
+    vary("stage/2", [&](Plan& p, KernelShape& s) {
+      s.stage_blocks /= 2;
+      cuda::fit_rings(problem, p);
+    });
+  }
+  if (shape.persistent()) {
+    for (const int delay : {500, 1500, 3000}) {
+      vary(text("stagger={}", delay), [&](Plan& p, KernelShape&) { p.stagger_ns = delay; });
+    }
+    for (const int band : {4, 8, 32})
+      vary(text("band={}", band), [&](Plan& p, KernelShape&) { p.band = band; });
+  } else if (shape.on_hopper()) {
+    for (const int stages : {1, 3, 6}) {
+      vary(text("head={}", stages),
+           [&](Plan& p, KernelShape&) { p.head_start = stages * shape.teams; });
+    }
+    vary("shared_sm", [](Plan& p, KernelShape&) { p.whole_sm = false; });
+  }
+  return trials;
+}
+
+void time_waiting(std::vector<Case>& cases, const Stopwatch& stopwatch, int round) {
+  std::vector<const cuda::Kernel*> kernels;
+  for (const Case& each : cases) {
+    for (const Trial& trial : each.waiting) kernels.push_back(&each.layer->kernel(trial.plan));
+  }
+  cuda::Kernel::load_all(kernels);
+  for (Case& each : cases) {
+    const Problem& problem = each.layer->problem();
+    for (Trial& trial : each.waiting) {
+      trial.timing = each.layer->time(stopwatch, trial.plan, each.rows);
+      const Plan& plan = trial.plan;
+      const KernelShape& s = plan.shape;
+      std::puts(text("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{:.2f},{:."
+                     "2f},{:.1e}",
+                     problem.blocks, problem.strips, problem.format.largest_record(), each.rows,
+                     round, trial.change, static_cast<int>(s.engine), static_cast<int>(s.scaling),
+                     s.rows, s.warp_strips, s.team_warps, s.teams, s.cluster, s.stage_blocks,
+                     s.weight_stages, s.x_stages, s.batch_steps, plan.channel_tiles, plan.granule,
+                     plan.window, cuda::estimated_microseconds(problem, plan, each.rows),
+                     trial.timing.alone, trial.timing.overlapped, trial.timing.error)
+                    .c_str());
+      each.timed.push_back(trial);
+    }
+    std::fflush(stdout);
+    each.waiting.clear();
+    std::ranges::sort(each.timed, {}, [](const Trial& trial) {
+      return 2 * trial.timing.alone + trial.timing.overlapped;
+    });
+  }
+}
+
+void tune(const Settings& settings) {
+  const Stopwatch stopwatch;
+  const std::vector<int> sizes = settings.numbers("shapes");
+  const std::vector<int> all_rows = settings.numbers("rows");
+  std::deque<TrialLayer> layers;
+  std::vector<Case> cases;
+  for (size_t i = 0; i + 1 < sizes.size(); i += 2) {
+    const TrialLayer& layer = layers.emplace_back(
+        testing::IntegerWeightSpec{sizes[i], sizes[i + 1], settings.number("bits"),
+                                   settings.number("group"), settings.number("zeros") == 0},
+        settings.number("bf16") != 0 ? DType::kBF16 : DType::kF16, settings.number("portable") != 0,
+        std::ranges::max(all_rows));
+    for (const int rows : all_rows) {
+      std::vector<Plan> plans = cuda::candidate_plans(layer.problem(), rows);
+      std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {
+        return cuda::estimated_microseconds(layer.problem(), plan, rows);
+      });
+      // Long calls differ less, and take the most time to compare.
+      plans.resize(
+          std::min<size_t>(plans.size(), settings.number("candidates") / (rows > 256 ? 3 : 1)));
+      Case& added = cases.emplace_back(Case{&layer, rows, {}, {}});
+      for (const Plan& plan : plans) added.waiting.push_back({plan, "", {}});
+    }
+  }
+  std::puts(
+      "blocks,strips,record,m,round,change,engine,scaling,rows,warp_strips,team_warps,teams,"
+      "cluster,"
+      "stage_blocks,weight_stages,x_stages,batch_steps,channel_tiles,granule,window,estimate,alone,"
+      "overlapped,error");
+  time_waiting(cases, stopwatch, 0);
+  for (int round = 1; round <= settings.number("rounds"); ++round) {
+    for (Case& each : cases) {
+      for (int i = 0; i < std::min<int64_t>(settings.number("varied"), std::ssize(each.timed));
+           ++i) {
+        for (const Trial& trial : variations_of(each.layer->problem(), each.timed[i].plan)) {
+          each.waiting.push_back(trial);
+        }
+      }
+    }
+    time_waiting(cases, stopwatch, round);
+  }
+}
+
+}  // namespace
+}  // namespace bitkiln::tune
+
+int main(int count, char** words) {
+  try {
+    bitkiln::tune::tune({count, words});
+  } catch (const std::exception& error) {
+    bitkiln::warn(error.what());
+    return 1;
+  }
+}

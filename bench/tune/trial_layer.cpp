@@ -1,0 +1,104 @@
+#include "trial_layer.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "core/reference.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/cost_model.hpp"
+#include "cuda/row_steps.hpp"
+
+namespace bitkiln::tune {
+namespace {
+
+constexpr int64_t kDistinctRows = 5;
+constexpr int64_t kRotatedBytes = 210'000'000;
+constexpr double kGraphMicroseconds = 300;
+
+}  // namespace
+
+TrialLayer::TrialLayer(const testing::IntegerWeightSpec& spec, DType dtype, bool portable,
+                       int most_rows)
+    : TrialLayer(testing::random_weight(spec), dtype, portable, most_rows) {}
+
+TrialLayer::TrialLayer(const Weight& weight, DType dtype, bool portable, int most_rows)
+    : TrialLayer(weight, lower(weight, cuda::kSlotMultiple, own_threads()), dtype, portable,
+                 most_rows) {}
+
+TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool portable,
+                       int most_rows)
+    : blueprint_(std::move(lowered.blueprint)),
+      matrix_(blueprint_.matrix),
+      problem_(
+          cuda::problem_of(blueprint_, matrix_, cuda::real_of(dtype), cuda::device(0), portable)),
+      dtype_(dtype) {
+  Tensor packed = Tensor::zeros(DType::kU8, {blueprint_.matrix_offset + matrix_.bytes()});
+  std::copy_n(lowered.side_tables.data(), blueprint_.matrix_offset, packed.mutable_data());
+  matrix_.pack(lowered.matrix, packed.mutable_data() + blueprint_.matrix_offset, own_threads());
+  copies_.resize(std::max<int64_t>(2, ceil_div(kRotatedBytes, packed.bytes())));
+  for (cuda::DeviceMemory& copy : copies_) {
+    copy = cuda::allocate(0, packed.bytes());
+    cuda::copy_to_device(0, copy.get(), packed.data(), packed.bytes());
+  }
+
+  const Tensor distinct = testing::random_normal(dtype, {kDistinctRows, weight.in_features});
+  expected_ = reference_multiply(weight, distinct, own_threads());
+  Tensor x = Tensor::zeros(dtype, {round_up(most_rows, kDistinctRows), weight.in_features});
+  for (int64_t at = 0; at < x.bytes(); at += distinct.bytes()) {
+    std::copy_n(distinct.data(), distinct.bytes(), x.mutable_data() + at);
+  }
+  x_ = cuda::allocate(0, x.bytes());
+  cuda::copy_to_device(0, x_.get(), x.data(), x.bytes());
+  y_ = cuda::allocate(0, most_rows * weight.out_features * 2);
+}
+
+const cuda::Kernel& TrialLayer::kernel(const cuda::Plan& plan) const {
+  return cuda::Kernel::of(cuda::multiply_source(problem_.format, plan.shape), 0);
+}
+
+Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int rows) const {
+  const int64_t channels = blueprint_.out_features();
+  const auto checked_rows = {0, rows / 2, rows - 1};
+  Tensor row = Tensor::zeros(dtype_, {channels});
+  for (const int index : checked_rows) {
+    cuda::copy_to_device(0, y_.get() + index * row.bytes(), row.data(), row.bytes());
+  }
+
+  const cuda::Kernel& multiply = kernel(plan);
+  const double estimate = cuda::estimated_microseconds(problem_, plan, rows);
+  // Calls this long are bound by arithmetic, and would reach the power limit if run back to back.
+  const bool heavy = estimate > kGraphMicroseconds / 2 && rows > 64;
+  const auto copies = static_cast<int>(copies_.size());
+  const int calls =
+      heavy ? 2 : cuda::aligned(1 + static_cast<int>(kGraphMicroseconds / estimate), copies);
+  const auto run = [&](bool overlap) {
+    std::this_thread::sleep_for(
+        std::chrono::microseconds(rows > 64 ? static_cast<int>(12 * calls * estimate) : 0));
+    return stopwatch.microseconds_per_call(calls, [&](int call, void* stream) {
+      cuda::MultiplyArguments arguments =
+          cuda::weight_arguments(blueprint_, matrix_, copies_[call % copies].get());
+      arguments.x = reinterpret_cast<const char*>(x_.get());
+      arguments.y = reinterpret_cast<char*>(y_.get());
+      arguments.rows = rows;
+      arguments.columns = static_cast<int>(blueprint_.in_features());
+      arguments.channels = static_cast<int>(channels);
+      arguments.x_pitch = 2 * blueprint_.in_features();
+      arguments.y_pitch = row.bytes();
+      cuda::launch_multiply(multiply, problem_, plan, arguments, {stream, overlap, overlap});
+    });
+  };
+  Timing timing{run(false)};
+  timing.overlapped = rows > 256 || problem_.portable ? timing.alone : run(true);
+
+  for (const int index : checked_rows) {
+    cuda::copy_to_host(0, row.mutable_data(), y_.get() + index * row.bytes(), row.bytes());
+    const double* expected = expected_.data<double>() + index % kDistinctRows * channels;
+    timing.error =
+        std::max(timing.error,
+                 testing::relative_error(row, Tensor::view(DType::kF64, {channels}, expected)));
+  }
+  return timing;
+}
+
+}  // namespace bitkiln::tune

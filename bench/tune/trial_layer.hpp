@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/multiply.hpp"
+#include "stopwatch.hpp"
+#include "support/random_weight.hpp"
+
+namespace bitkiln::tune {
+
+struct Timing {
+  double alone = 0;       // microseconds
+  double overlapped = 0;  // with programmatic dependent launch
+  double error = 0;       // relative, over a few rows
+};
+
+// A random layer on GPU 0, in enough copies that none stays in L2, that runs any plan it is given.
+class TrialLayer {
+ public:
+  TrialLayer(const testing::IntegerWeightSpec& spec, DType dtype, bool portable, int most_rows);
+
+  const cuda::Problem& problem() const { return problem_; }
+  const cuda::Kernel& kernel(const cuda::Plan& plan) const;
+  Timing time(const Stopwatch& stopwatch, const cuda::Plan& plan, int rows) const;
+
+ private:
+  TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool portable, int most_rows);
+  TrialLayer(const Weight& weight, DType dtype, bool portable, int most_rows);
+
+  Blueprint blueprint_;
+  cuda::PackedMatrix matrix_;
+  cuda::Problem problem_;
+  DType dtype_;
+  std::vector<cuda::DeviceMemory> copies_;
+  cuda::DeviceMemory x_;
+  cuda::DeviceMemory y_;
+  Tensor expected_;  // x repeats after these few rows
+};
+
+}  // namespace bitkiln::tune

@@ -1,0 +1,115 @@
+#include "cuda/kernel_source.hpp"
+
+#include <algorithm>
+
+#include "core/hadamard_matrices.hpp"
+#include "core/text.hpp"
+
+namespace bitkiln::cuda {
+namespace {
+
+template <class Enum>
+int number(Enum value) {
+  return static_cast<int>(value);
+}
+
+std::string specialised(const std::string& definitions, const char* kernel,
+                        const std::string& afterwards = "") {
+  return text(
+      "#include \"cuda/kernels/row_config.hpp\"\n"
+      "namespace bitkiln::cuda {{\n{}}}\n"
+      "#include \"cuda/kernels/{}.cuh\"\n"
+      "namespace bitkiln::cuda {{\n{}}}\n",
+      definitions, kernel, afterwards);
+}
+
+std::string warpgroup_mma(int rows, Real operand) {
+  const int sums = rows / 2;
+  std::string registers;
+  std::string constraints;
+  for (int i = 0; i < sums; ++i) {
+    registers += text("{}%{}", i == 0 ? "" : ", ", i);
+    constraints += text("{}\"+f\"(sums[{}])", i == 0 ? "" : ", ", i);
+  }
+  return text(
+      "BITKILN_INLINE void warpgroup_mma(float* sums, const u32* weights, u64 x_descriptor) {{\n"
+      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} \"\n"
+      "    \"{{{2}}}, {{%{4}, %{5}, %{6}, %{7}}}, %{8}, 1, 1, 1, 0;\"\n"
+      "    : {3}\n"
+      "    : \"r\"(weights[0]), \"r\"(weights[1]), \"r\"(weights[2]), \"r\"(weights[3]),\n"
+      "      \"l\"(x_descriptor));\n"
+      "}}\n",
+      rows, operand == Real::kF16 ? "f16" : "bf16", registers, constraints, sums, sums + 1,
+      sums + 2, sums + 3, sums + 4);
+}
+
+// The matrix in tiles of 4x4, row by row; bit 4·column + row of a tile is set for −1.
+std::string outer_signs(int order) {
+  if (order == 1) return "0";
+  const std::span<const int8_t> matrix = hadamard_matrix(HadamardFamily::kRotation, order);
+  std::string tiles;
+  for (int row = 0; row < order; row += 4) {
+    for (int column = 0; column < order; column += 4) {
+      int signs = 0;
+      for (int i = 0; i < 16; ++i) {
+        if (matrix[(row + i % 4) * order + column + i / 4] < 0) signs |= 1 << i;
+      }
+      tiles += text("{},", signs);
+    }
+  }
+  return tiles;
+}
+
+}  // namespace
+
+int KernelFormat::largest_record() const {
+  return std::ranges::max(segments, {}, &RecordFormat::bytes).bytes();
+}
+
+std::string describe(const KernelShape& shape) {
+  const char* engine = shape.engine == Engine::kWarpgroups ? "wgmma"
+                       : shape.engine == Engine::kWarps    ? "mma.sync"
+                                                           : "portable mma.sync";
+  std::string description =
+      text("{}, {} rows x {} channels", engine, shape.rows, shape.strips() * kStripChannels);
+  if (shape.teams > 1) description += text(", K over {} teams", shape.teams);
+  if (shape.cluster > 1) description += text(", K over a cluster of {}", shape.cluster);
+  return description;
+}
+
+KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {
+  std::string formats;
+  for (const RecordFormat& record : format.segments) {
+    formats += text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}}}, ", number(record.element),
+                    record.bits, record.unit, record.zero_point, number(record.scales),
+                    record.has_zero_points, record.rounds_to_int8);
+  }
+  const std::string definitions = text(
+      "constexpr RecordFormat kFormats[] = {{{}}};\n"
+      "constexpr Real kOperand = Real({});\n"
+      "constexpr Real kOutput = Real({});\n"
+      "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, "
+      "{}}};\n",
+      formats, number(format.operand), number(format.output), number(shape.engine),
+      number(shape.scaling), shape.rows, shape.warp_strips, shape.team_warps, shape.teams,
+      shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps);
+  const bool wgmma = shape.engine == Engine::kWarpgroups;
+  return {
+      "bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
+      specialised(definitions, "multiply", wgmma ? warpgroup_mma(shape.rows, format.operand) : "")};
+}
+
+KernelSource gather_source() { return {"bitkiln_gather", "gather", specialised("", "gather")}; }
+
+KernelSource transform_source(const RowTransform& steps) {
+  const std::string definitions = text(
+      "constexpr RowTransform kSteps{{Real({}), Real({}), {}, {}, {}, {}, {}, {}, {}, {}}};\n"
+      "__device__ const unsigned short kOuterSigns[] = {{{}}};\n",
+      number(steps.input), number(steps.output), steps.threads, steps.span, steps.span_outputs,
+      steps.hadamard_block, steps.hadamard_outer, steps.rotation_group, steps.rotation_rounds,
+      steps.rounds_to_int8, outer_signs(steps.hadamard_outer));
+  return {"bitkiln_transform", text("transform of {} entries", steps.span),
+          specialised(definitions, "transform")};
+}
+
+}  // namespace bitkiln::cuda

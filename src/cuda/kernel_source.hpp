@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cuda/kernels/row_config.hpp"
+#include "jit/nvrtc.hpp"
+
+// The few lines that specialise a kernel. Only numbers reach them.
+namespace bitkiln::cuda {
+
+struct KernelSource {
+  std::string entry;
+  std::string label;  // for people
+  std::string text;
+};
+
+// What a multiplication kernel needs to know of a layer, apart from its size.
+struct KernelFormat {
+  std::vector<RecordFormat> segments;
+  Real operand = Real::kF16;
+  Real output = Real::kF16;
+
+  int largest_record() const;
+};
+
+KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape);
+KernelSource gather_source();
+KernelSource transform_source(const RowTransform& steps);
+
+// For people: "wgmma, 128 rows x 256 channels".
+std::string describe(const KernelShape& shape);
+
+// The device code, embedded by the build.
+std::span<const jit::SourceFile> kernel_headers();
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,148 @@
+#pragma once
+
+#include "cuda/kernels/record.hpp"
+
+// What the host and a multiplication kernel agree on: its shape, its shared memory, its arguments.
+namespace bitkiln::cuda {
+
+enum class Real : unsigned char { kF16, kBF16, kF32 };
+
+enum class Engine : unsigned char {
+  kPortable,    // mma.sync fed by cp.async: sm_80 and later
+  kWarps,       // mma.sync fed by Hopper's copy engine: few rows
+  kWarpgroups,  // wgmma: many rows
+};
+
+enum class Scaling : unsigned char {
+  kSums,     // each unit's fp32 sums are scaled: cheapest while there are few of them
+  kWeights,  // each decoded weight is scaled
+  kFolded,   // the same, within the instruction that decodes it
+};
+
+// A thread block multiplies tiles of strips() strips by `rows` rows. Its math warps form `teams`
+// teams that take turns along K, and `cluster` thread blocks each take a part of K.
+struct KernelShape {
+  Engine engine = Engine::kPortable;
+  Scaling scaling = Scaling::kSums;
+  int rows = 8;
+  int warp_strips = 1;
+  int team_warps = 1;
+  int teams = 1;
+  int cluster = 1;
+  int stage_blocks = 1;  // in a stage of either ring; divides `teams`
+  int weight_stages = 2;
+  int x_stages = 2;
+  int batch_steps = 4;  // between two commits of wgmma
+
+  constexpr bool on_hopper() const { return engine != Engine::kPortable; }
+  // One row comes sooner by cp.async than a tensor map's descriptor does.
+  constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1; }
+  constexpr bool splits_k() const { return teams * cluster > 1; }
+  // A thread block that sums no partial results takes tile after tile.
+  constexpr bool persistent() const { return !splits_k() && rows > 16; }
+
+  constexpr int strips() const { return warp_strips * team_warps; }
+  constexpr int row_groups() const { return pieces(rows, 8); }
+  // A fragment is one strip by 8 rows: four sums in each lane.
+  constexpr int warp_fragments() const { return warp_strips * row_groups(); }
+  // Of the reduction, in each of which every team sums one fragment.
+  constexpr int rounds() const { return pieces(warp_fragments(), teams); }
+  constexpr int math_warps() const { return teams * team_warps; }
+  constexpr int ring_warps() const { return on_hopper() ? 1 : 2; }
+
+  constexpr bool prepares_ending() const {
+    return !persistent() && warp_fragments() <= (math_warps() <= 8 ? 16 : 4);
+  }
+
+  // What a math thread asks for, when it needs the registers that a copying warpgroup can spare.
+  constexpr int borrowed_registers() const {
+    if (engine != Engine::kWarpgroups) return 0;
+    const int warpgroups = math_warps() / 4;
+    const int even_share = 512 / (warpgroups + 1) / 8 * 8;
+    if (warpgroups == 1 || needed_registers() + 16 <= even_share) return 0;
+    return (even_share * (warpgroups + 1) - copy_registers()) / warpgroups / 8 * 8;
+  }
+  constexpr int copy_registers() const { return math_warps() == 8 ? 40 : 32; }
+  constexpr int needed_registers() const {
+    return 4 * warp_fragments() + warp_strips * (8 * batch_steps + 12) + 20;
+  }
+  constexpr int threads() const {
+    return kLanes * (math_warps() + (borrowed_registers() > 0 ? 4 : 2 * ring_warps()));
+  }
+
+  constexpr bool operator==(const KernelShape&) const = default;
+};
+
+// Offsets into shared memory.
+struct SharedLayout {
+  int x_block_bytes = 0;
+  int x_stage_bytes = 0;
+  int weight_block_bytes = 0;
+  int weight_stage_bytes = 0;
+  int fragment_bytes = 0;
+  int weights = 0;  // x's ring comes first, aligned for its swizzle; teams' sums reuse both rings
+  int inbox = 0;    // the sums that other thread blocks of the cluster send
+  int warp_inbox_bytes = 0;
+  int barriers = 0;
+  int bytes = 0;
+
+  constexpr SharedLayout(const KernelShape& shape, int record_bytes)
+      : x_block_bytes(shape.rows * kBlockSlots * 2),
+        x_stage_bytes(aligned(shape.stage_blocks * x_block_bytes, 1024)),
+        weight_block_bytes(shape.strips() * record_bytes),
+        weight_stage_bytes(shape.stage_blocks * weight_block_bytes),
+        fragment_bytes(shape.rows == 1 ? 8 * 16 : kLanes * 16),
+        weights(shape.x_stages * x_stage_bytes) {
+    const int rings = weights + shape.weight_stages * weight_stage_bytes;
+    const int team_sums =
+        shape.teams > 1 ? shape.math_warps() * shape.rounds() * shape.teams * fragment_bytes : 0;
+    inbox = aligned(rings > team_sums ? rings : team_sums, 128);
+    warp_inbox_bytes = (shape.cluster - 1) * pieces(shape.rounds(), shape.cluster) * fragment_bytes;
+    barriers = inbox + shape.math_warps() * warp_inbox_bytes;
+    bytes = barriers + 8 * (2 * shape.weight_stages + 2 * shape.x_stages + 1);
+  }
+};
+
+// Tile i has `strips` strips, and `longer_by` more if i < longer_tiles.
+struct Tiling {
+  int channel_tiles = 1;
+  int row_tiles = 1;
+  int strips = 1;
+  int longer_tiles = 0;
+  int longer_by = 1;
+  int band = 1;  // row tiles that run side by side, and so share weights in L2
+};
+
+constexpr int kMaxSegments = 8;
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code has no <array>.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct MultiplyArguments {
+  TensorMap x_map;
+  const char* records;
+  const float* normalizers;      // per channel, the power of two that brings its scales below 1
+  const float* channel_factors;  // or null
+  const float* unit_factors;     // or null
+  const void* bias;              // or null
+  const char* x;                 // rows aligned to 16 bytes
+  char* y;                       // rows aligned to 8 bytes
+  i64 x_pitch;
+  i64 y_pitch;
+  int rows;
+  int columns;   // of x: a multiple of 64; later slots meet zeros
+  int channels;  // that have a factor and a bias; y's rows hold this rounded up to 4
+  int strips;
+  int segment_blocks[kMaxSegments];
+  Tiling tiling;
+  int window;      // stages of weights in flight at once
+  int stagger_ns;  // how long each warpgroup starts after the one before
+  int head_start;
+  Real bias_type;
+  bool overlaps;  // the next kernel may start before this one ends
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,126 @@
+#pragma once
+
+#include "cuda/kernels/reduce.cuh"
+
+// y = x · Wᵀ on tensor cores. The weights are the A operand, decoded in registers, and rows of x
+// are the narrow N dimension. Math warps come first in the thread block, then those that copy.
+namespace bitkiln::cuda {
+
+constexpr int kStartBarrier = 0;
+
+// A lone copying warp needs no one else's barriers, so it starts without waiting.
+BITKILN_INLINE void join_start(bool waits) {
+  __syncwarp();
+  if constexpr (kShape.cluster > 1) arrive_cluster();
+  if (waits) {
+    sync_threads(kStartBarrier, kShape.threads());
+  } else {
+    arrive_threads(kStartBarrier, kShape.threads());
+  }
+}
+
+BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
+  const int thread = index % kShape.ring_warps() * kLanes + lane_index();
+  const auto leads = [&] {
+    if constexpr (kHopper) return elect_one_lane();
+    return thread == 0;
+  };
+  const u32 base = uniform(shared_base());
+  const int ring = index / kShape.ring_warps();
+  if (ring == 0 && leads()) WeightRing::init(kHopper ? 1 : kRingThreads);
+  if (ring == 1 && leads()) {
+    if constexpr (kShape.x_by_tensor_map()) prefetch_map(call.x_map);
+    XRing::init(kShape.x_by_tensor_map() ? 1 : kRingThreads);
+  }
+  join_start(!kHopper);
+  if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.copy_registers()>();
+  if (ring == 0) feed_weights(call, base, thread);
+  if (ring == 1 && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, thread);
+}
+
+// DRAM can start on the first blocks while the barriers are still being made.
+BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
+  if (!elect_one_lane()) return;
+  for_each_tile(call, [&](const Tile& tile) {
+    constexpr int kBytes = kFormats[0].bytes();
+    const int begin = call.segment_blocks[0] * cluster_rank() / kShape.cluster;
+    BITKILN_ROLLED
+    for (int block = warp; block < call.head_start; block += kShape.math_warps()) {
+      prefetch_bulk(call.records + (i64{begin + block} * call.strips + tile.first_strip) * kBytes,
+                    tile.strips * kBytes, cache_policy(true));
+    }
+  });
+}
+
+BITKILN_INLINE void multiply_tile(const MultiplyArguments& call, const Tile& tile,
+                                  Accumulator& warp) {
+  for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
+    warp.normalizers[strip][row] =
+        FirstDecoder::kScalesWeights ? __ldg(call.normalizers + channel) : 1;
+  });
+  BITKILN_UNROLL
+  for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
+  const auto multiply = [&] {
+    for_each_share(call, [&](const auto& share) { accumulate(warp, tile, share); });
+  };
+  // Given the registers, the ending is prepared while the first stage is on its way.
+  if constexpr (kShape.prepares_ending()) {
+    const Reducer reducer(warp.seat);
+    const FragmentWriter writer(call, tile, warp);
+    multiply();
+    reducer.finish(call, warp, writer);
+  } else {
+    prefetch_for_writer(call, tile, warp.seat);
+    multiply();
+    Reducer(warp.seat).finish(call, warp, FragmentWriter(call, tile, warp));
+  }
+}
+
+BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
+  if constexpr (kHopper && !kShape.persistent()) give_head_start(call, index);
+  if constexpr (kShape.cluster > 1) {
+    if (index == 0 && elect_one_lane()) open_inbox();
+  }
+  join_start(true);
+  if constexpr (kShape.borrowed_registers() > 0) borrow_registers<kShape.borrowed_registers()>();
+  Accumulator warp;
+  warp.seat = {kShape.teams > 1 ? index / kShape.team_warps : 0, index % kShape.team_warps};
+  warp.weights.base = warp.x.base = uniform(shared_base());
+  warp.weights.stage = warp.x.stage = warp.seat.team / kShape.stage_blocks;
+  if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
+    for_each_share(call, [&]<int kIndex>(const Share<kIndex>& share) {
+      const int units = share.blocks * Share<kIndex>::kFormat.units();
+      for (int i = 8 * threadIdx.x; i < units; i += 8 * kMathThreads)
+        prefetch_line(share.unit_factors + i);
+    });
+  }
+  if constexpr (kHopper) {
+    // A bias may be the previous kernel's output, and y may be its input.
+    if (call.bias != nullptr) await_previous_kernel();
+  }
+  if constexpr (kShape.persistent() && kShape.engine == Engine::kWarpgroups) {
+    if (call.stagger_ns > 0 && index >= 4) {
+      warp.x.await_filled();
+      warp.weights.await_filled();
+      const u32 start = clock();
+      while (static_cast<u32>(clock()) - start < index / 4 * call.stagger_ns) {
+      }
+    }
+  }
+  for_each_tile(call, [&](const Tile& tile) { multiply_tile(call, tile, warp); });
+}
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), 1)
+    bitkiln_multiply(const __grid_constant__ MultiplyArguments call) {
+  if constexpr (kHopper) {
+    if (call.overlaps) let_next_kernel_start();
+  }
+  const int warp = warp_index();
+  if (warp >= kShape.math_warps()) {
+    run_copy_warp(call, warp - kShape.math_warps());
+  } else {
+    run_math_warp(call, warp);
+  }
+}
+
+}  // namespace bitkiln::cuda

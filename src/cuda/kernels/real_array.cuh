@@ -1,0 +1,28 @@
+#pragma once
+
+#include "cuda/kernels/pairs.cuh"
+
+// Single elements of arrays in global memory, whose type may be known only at run time.
+namespace bitkiln::cuda {
+
+BITKILN_INLINE const char* address_of(const void* array, Real type, i64 index) {
+  return static_cast<const char*>(array) + index * (type == Real::kF32 ? 4 : 2);
+}
+
+BITKILN_INLINE float load_real(const void* array, Real type, i64 index) {
+  if (type == Real::kF32) return static_cast<const float*>(array)[index];
+  const u32 bits = static_cast<const unsigned short*>(array)[index];
+  return type == Real::kF16 ? float_of_half<Real::kF16>(bits, 0)
+                            : float_of_half<Real::kBF16>(bits, 0);
+}
+
+template <Real kType>
+BITKILN_INLINE void store_real(void* array, i64 index, float value) {
+  if constexpr (kType == Real::kF32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<unsigned short*>(array)[index] = pair_of<kType>(value, value);
+  }
+}
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "core/element.hpp"
+
+// The packed layout, shared by the packer and the kernels.
+//
+// A *strip* is 16 channels, a *block* is 128 slots, and a *record* holds one strip of one block.
+// Records are stored block by block, so the strips of any tile are one contiguous copy, and the
+// whole GPU reads memory from front to back.
+//
+// A record is eight A operands of a 16x16 tensor-core *step*, which mma.sync and wgmma share. Lane
+// l has rows l/4 and l/4 + 8, and 32 *pairs* of neighbouring slots: pair 4·step + i is in row
+// l/4 + 8·(i%2), at slot 16·step + 8·(i/2) + 2·(l%4). The low halves of the lane's words are one
+// stream of fields with each pair's first code, and the high halves another with the second, so
+// one mask extracts a pair. Trellis codes cannot be split so: there the lane's words are one
+// stream, with its 8·bits new bits of each step as a little-endian integer.
+namespace bitkiln::cuda {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int kLanes = 32;
+constexpr int kStripChannels = 16;
+constexpr int kBlockSlots = 128;
+constexpr int kStepSlots = 16;
+constexpr int kBlockSteps = kBlockSlots / kStepSlots;
+
+constexpr int pieces(int size, int piece) { return (size + piece - 1) / piece; }
+constexpr int aligned(int size, int alignment) { return pieces(size, alignment) * alignment; }
+
+struct RecordFormat {
+  Element element = Element::kInteger;
+  int bits = 4;
+  int unit = kBlockSlots;
+  int zero_point = 0;
+  ScaleKind scales = ScaleKind::kNone;
+  bool has_zero_points = false;
+  bool rounds_to_int8 = false;
+
+  constexpr int units() const { return kBlockSlots / unit; }
+  constexpr int lane_words() const { return 2 * bits; }
+
+  // Lanes interleave in runs of four words (two at the end, for odd widths): one load each.
+  constexpr int word_offset(int lane, int word) const {
+    const int run = word / 4 < bits / 2 ? 16 : 8;
+    return word / 4 * 16 * kLanes + lane * run + word % 4 * 4;
+  }
+
+  // Scales and zero points follow the codes, as two tables of fields.
+  constexpr int table_index(int row, int unit_index) const {
+    return (row % 8 * units() + unit_index) * 2 + row / 8;
+  }
+  constexpr int scale_bits() const {
+    switch (scales) {
+      case ScaleKind::kNone:
+        return 0;
+      case ScaleKind::kSquared:
+        return 4;
+      case ScaleKind::kE4M3:
+      case ScaleKind::kE8M0:
+        return 8;
+      case ScaleKind::kF32:
+        return 32;
+      default:
+        return 16;
+    }
+  }
+  constexpr int zero_bits() const { return !has_zero_points ? 0 : bits <= 4 ? 4 : 8; }
+  constexpr int table_bytes(int field_bits) const {
+    return kStripChannels * units() * field_bits / 8;
+  }
+  constexpr int scales_offset() const { return kLanes * lane_words() * 4; }
+  constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
+
+  // Copies move multiples of 16 bytes.
+  constexpr int bytes() const { return aligned(zeros_offset() + table_bytes(zero_bits()), 16); }
+};
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,186 @@
+#pragma once
+
+#include "cuda/kernels/schedule.cuh"
+
+// Weights and x each reach the math warps through a ring of stages in shared memory. The rings are
+// separate because weights come from DRAM and may be read before the previous kernel ends, while x
+// comes from L2 and may not.
+namespace bitkiln::cuda {
+
+constexpr int largest_record() {
+  int largest = 0;
+  for (const RecordFormat& format : kFormats) {
+    if (format.bytes() > largest) largest = format.bytes();
+  }
+  return largest;
+}
+
+constexpr SharedLayout kShared(kShape, largest_record());
+constexpr bool kHopper = kShape.on_hopper();
+constexpr int kRingThreads = kShape.ring_warps() * kLanes;
+
+// Teams that share no stage take every kStageStride-th one.
+constexpr int kStageStride = kShape.teams / kShape.stage_blocks;
+static_assert(kShape.weight_stages % kStageStride == 0 && kShape.x_stages % kStageStride == 0,
+              "a team that skipped a stage's phase would mistake the next one for it");
+static_assert(kSegments == 1 || kStageStride == 1, "each segment starts at the first team");
+
+BITKILN_INLINE u32 shared_base() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return __cvta_generic_to_shared(shared_memory);
+}
+
+// One thread's position in a ring.
+template <int kStages, int kStageBytes, int kOffset, int kBarriers>
+struct Ring {
+  u32 base;  // of shared memory
+  u32 stage = 0;
+  u32 lap = 0;
+
+  // By one thread: a barrier per lane takes 30 ns each.
+  static BITKILN_INLINE void init(int filling_threads) {
+    BITKILN_UNROLL
+    for (u32 i = 0; i < kStages; ++i) {
+      init_barrier(Ring{shared_base(), i}.filled(), filling_threads);
+      init_barrier(Ring{shared_base(), i}.emptied(), kShape.stage_blocks * kShape.team_warps);
+    }
+    if constexpr (kHopper) publish_barriers();
+  }
+
+  BITKILN_INLINE u32 start() const { return base + kOffset; }
+  BITKILN_INLINE u32 offset() const { return stage * kStageBytes; }
+  BITKILN_INLINE u32 filled() const { return base + kBarriers + 16 * stage; }
+  BITKILN_INLINE u32 emptied() const { return filled() + 8; }
+
+  BITKILN_INLINE void await_filled() const { await_phase<kHopper>(filled(), lap & 1); }
+  // On the first lap this passes at once.
+  BITKILN_INLINE void await_emptied() const { await_phase<kHopper>(emptied(), ~lap & 1); }
+  // A branch round this call would make ptxas serialise the wgmma instructions near it.
+  BITKILN_INLINE void release(bool held = true) const {
+    __syncwarp();
+    if (held && lane_index() == 0) arrive(emptied());
+  }
+
+  BITKILN_INLINE void advance(int stages = 1) {
+    stage += stages;
+    if (stage >= kStages) {
+      stage -= kStages;
+      ++lap;
+    }
+  }
+};
+
+using WeightRing =
+    Ring<kShape.weight_stages, kShared.weight_stage_bytes, kShared.weights, kShared.barriers>;
+using XRing =
+    Ring<kShape.x_stages, kShared.x_stage_bytes, 0, kShared.barriers + 16 * kShape.weight_stages>;
+
+BITKILN_INLINE u32 inbox_barrier() { return shared_base() + kShared.bytes - 8; }
+
+// A stage of x is lines of 64 slots, row by row for each half block. The 16-byte pieces of a line
+// are swizzled as the copy engine does it, so that eight rows fall in different banks.
+BITKILN_INLINE u32 x_offset(u32 half_block, u32 row, u32 piece) {
+  const u32 line = half_block * kShape.rows + row;
+  return line * 128 + (piece ^ line % 8) * 16;
+}
+
+// The tile's records of up to kShape.stage_blocks blocks, `bytes` of each and `pitch` apart.
+BITKILN_INLINE void copy_weight_stage(const WeightRing& ring, const char* source, i64 pitch,
+                                      u32 bytes, int blocks, u64 policy, int thread) {
+  const u32 stage = ring.start() + ring.offset();
+  if constexpr (kShape.stage_blocks == 1) blocks = 1;
+  if constexpr (kHopper) {
+    if (!elect_one_lane()) return;
+    arrive_expecting(ring.filled(), blocks * bytes);
+  }
+  BITKILN_UNROLL
+  for (int block = 0; block < kShape.stage_blocks; ++block, source += pitch) {
+    if (block > 0 && block >= blocks) break;
+    const u32 destination = stage + block * kShared.weight_block_bytes;
+    if constexpr (kHopper) {
+      copy_bulk(destination, source, bytes, ring.filled(), policy);
+    } else {
+      BITKILN_UNROLL
+      for (int pass = 0; pass < kShared.weight_block_bytes; pass += 16 * kRingThreads) {
+        const u32 at = pass + 16 * thread;
+        if (at < bytes) copy_async(destination + at, source + at);
+      }
+    }
+  }
+  if constexpr (!kHopper) arrive_after_copies(ring.filled());
+}
+
+BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int thread) {
+  WeightRing ring{base};
+  WeightRing oldest{base};
+  int issued = 0;
+  u64 policy = 0;
+  if constexpr (kHopper) policy = cache_policy(call.tiling.row_tiles == 1);
+  for_each_tile(call, [&](const Tile& tile) {
+    const u32 first_strip = uniform(tile.first_strip);
+    const u32 strips = uniform(tile.strips);
+    for_each_share(call, [&]<int kIndex>(const Share<kIndex>& share) {
+      constexpr int kBytes = Share<kIndex>::kFormat.bytes();
+      const i64 pitch = i64{call.strips} * kBytes;
+      const char* source = share.records + u64{first_strip} * kBytes;
+      BITKILN_ROLLED
+      for (int left = share.blocks; left > 0; left -= kShape.stage_blocks) {
+        // A flood of requests would only delay the first stage, and x behind it.
+        if (issued++ >= call.window) {
+          oldest.await_filled();
+          oldest.advance();
+        }
+        ring.await_emptied();
+        copy_weight_stage(ring, source, pitch, strips * kBytes, min(left, kShape.stage_blocks),
+                          policy, thread);
+        source += kShape.stage_blocks * pitch;
+        ring.advance();
+      }
+    });
+  });
+  if constexpr (!kHopper) await_copies();
+}
+
+// Rows past the end keep stale numbers, which reach only sums that are never stored.
+BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, int first_row, int first_block,
+                                 u32 stage, int thread) {
+  constexpr int kRowPieces = kShape.stage_blocks * kBlockSlots / 8;
+  const char* rows = call.x + first_row * call.x_pitch;
+  BITKILN_UNROLL
+  for (int base = 0; base < kShape.rows * kRowPieces; base += kRingThreads) {
+    const u32 row = static_cast<u32>(base + thread) / kRowPieces;
+    const u32 piece = static_cast<u32>(base + thread) % kRowPieces;
+    const int column = first_block * kBlockSlots + piece * 8;
+    if (row < min(kShape.rows, call.rows - first_row)) {
+      const bool present = column < call.columns;
+      copy_async(stage + x_offset(piece / 8, row, piece % 8),
+                 rows + row * call.x_pitch + (present ? column * 2 : 0), present);
+    }
+  }
+}
+
+BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) {
+  XRing ring{base};
+  if constexpr (kHopper) await_previous_kernel();
+  for_each_tile(call, [&](const Tile& tile) {
+    for_each_share(call, [&](const auto& share) {
+      BITKILN_ROLLED
+      for (int block = 0; block < share.blocks; block += kShape.stage_blocks) {
+        ring.await_emptied();
+        const u32 stage = ring.start() + ring.offset();
+        if constexpr (kShape.x_by_tensor_map()) {
+          arrive_expecting(ring.filled(), kShape.stage_blocks * kShared.x_block_bytes);
+          copy_box(stage, call.x_map, tile.first_row, 2 * (share.first_block + block),
+                   ring.filled());
+        } else {
+          copy_x_stage(call, tile.first_row, share.first_block + block, stage, thread);
+          arrive_after_copies(ring.filled());
+        }
+        ring.advance();
+      }
+    });
+  });
+  if constexpr (!kShape.x_by_tensor_map()) await_copies();
+}
+
+}  // namespace bitkiln::cuda

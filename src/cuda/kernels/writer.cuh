@@ -1,0 +1,99 @@
+#pragma once
+
+#include "cuda/kernels/accumulate.cuh"
+#include "cuda/kernels/real_array.cuh"
+
+// From finished sums to y.
+namespace bitkiln::cuda {
+
+using FirstDecoder = DecoderOf<kFormats[0]>;
+
+// Calls body(strip, row, channel) for the lane's two channels of each of its warp's strips. A
+// channel past the end stands in for the last one.
+template <class Body>
+BITKILN_INLINE void for_each_channel(const MultiplyArguments& call, const Tile& tile,
+                                     const Seat& seat, Body body) {
+  const int first = (tile.first_strip + seat.first_strip()) * kStripChannels + lane_index() / 4;
+  BITKILN_UNROLL
+  for (int i = 0; i < 2 * kWarpStrips; ++i)
+    body(i / 2, i % 2, min(first + 8 * i, call.channels - 1));
+}
+
+// What a FragmentWriter will read, so that it finds it in L1.
+BITKILN_INLINE void prefetch_for_writer(const MultiplyArguments& call, const Tile& tile,
+                                        const Seat& seat) {
+  const int channel =
+      min((tile.first_strip + seat.first_strip()) * kStripChannels + lane_index() * kWarpStrips / 2,
+          call.channels - 1);
+  if (call.channel_factors != nullptr) prefetch_line(call.channel_factors + channel);
+  if (call.bias != nullptr) prefetch_line(address_of(call.bias, call.bias_type, channel));
+}
+
+struct FragmentWriter {
+  float factors[kWarpStrips][2];
+  float biases[kWarpStrips][2] = {};
+  char* y;
+  int rows_left;
+  int channels_left;
+  bool odd_lane;
+
+  BITKILN_INLINE FragmentWriter(const MultiplyArguments& call, const Tile& tile,
+                                const Accumulator& warp) {
+    for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
+      // The reciprocal of a power of two mirrors its exponent.
+      const float undo =
+          float_from_bits(0x7F000000 - __float_as_uint(warp.normalizers[strip][row]));
+      factors[strip][row] = FirstDecoder::kGain * undo;
+    });
+    if (call.channel_factors != nullptr) {
+      for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
+        factors[strip][row] *= __ldg(call.channel_factors + channel);
+      });
+    }
+    if (call.bias != nullptr) {
+      for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
+        biases[strip][row] = load_real(call.bias, call.bias_type, channel);
+      });
+    }
+    const int lane = lane_index();
+    const int row = tile.first_row + lane / 4;
+    const int channel = (tile.first_strip + warp.seat.first_strip()) * kStripChannels +
+                        lane % 2 * 8 + lane / 2 % 2 * 4;
+    const int end = min(call.channels, (tile.first_strip + tile.strips) * kStripChannels);
+    y = computed_once(call.y + row * call.y_pitch + channel * 2);
+    rows_left = computed_once(min(call.rows - row, kShape.rows - lane / 4));
+    channels_left = computed_once(end - channel);
+    odd_lane = computed_once(lane % 2) != 0;
+  }
+
+  // Writes fragment `first + offset`, where `first` is a constant and offset < kShape.teams. A
+  // transposition and one exchange give four lanes the 32 bytes of a row: a whole sector.
+  BITKILN_INLINE void write(const MultiplyArguments& call, int first, int offset,
+                            const float (&sums)[4]) const {
+    const int last = min(first + kShape.teams, kShape.warp_fragments()) - 1;
+    const u32 fragment = first + offset;
+    const int strip =
+        first / kRowGroups == last / kRowGroups ? first / kRowGroups : fragment / kRowGroups;
+    const int group = fragment - strip * kRowGroups;
+    u32 halves[2];
+    BITKILN_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      float factor = factors[first / kRowGroups][row];
+      float bias = biases[first / kRowGroups][row];
+      BITKILN_UNROLL
+      for (int later = first / kRowGroups + 1; later <= last / kRowGroups; ++later) {
+        factor = strip == later ? factors[later][row] : factor;
+        bias = strip == later ? biases[later][row] : bias;
+      }
+      halves[row] = transposed(
+          pair_of<kOutput>(sums[2 * row] * factor + bias, sums[2 * row + 1] * factor + bias));
+    }
+    const u32 received = __shfl_xor_sync(kAllLanes, odd_lane ? halves[0] : halves[1], 1);
+    store_pairs_if(
+        fragment <= last && 8 * group < rows_left && strip * kStripChannels < channels_left,
+        y + 8 * group * call.y_pitch + strip * kStripChannels * 2, odd_lane ? received : halves[0],
+        odd_lane ? halves[1] : received);
+  }
+};
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "core/backend.hpp"
+#include "cuda/multiply.hpp"
+
+// The steps of a Blueprint before and after the multiplication, each side as one small kernel.
+namespace bitkiln::cuda {
+
+Real real_of(DType dtype);
+
+// Steps 1 to 4, from a call's x to contiguous [rows, slots].
+class InputSteps {
+ public:
+  InputSteps(const Blueprint& blueprint, const Problem& problem);
+
+  // Whether the multiplication can read this x as it is.
+  bool can_skip(const Call& call) const;
+  KernelSource source() const;
+  void launch(const Kernel& kernel, const Call& call, void* staged, const Turn& turn) const;
+
+ private:
+  void launch_gather(const Kernel& kernel, const Call& call, void* staged, const Turn& turn) const;
+
+  const Blueprint& blueprint_;
+  int multiprocessors_;
+  int slots_;
+  bool reads_in_place_;
+  std::optional<RowTransform> transform_;  // none if the numbers only move
+};
+
+// Steps 6 and 7, from [rows, staged_stride()] to a call's y.
+class OutputSteps {
+ public:
+  OutputSteps(const Blueprint& blueprint, const Problem& problem);
+
+  // Whether the multiplication can write this y itself.
+  bool can_skip(const Call& call) const;
+  // If not, the multiplication takes out_features channels and adds the bias, and this only copies.
+  bool transforms() const { return transforms_; }
+  int64_t staged_stride() const { return round_up(blueprint_.matrix.channels, kStripChannels); }
+  KernelSource source() const { return transform_source(transform_); }
+  void launch(const Kernel& kernel, const Call& call, const void* staged, const Turn& turn) const;
+
+ private:
+  const Blueprint& blueprint_;
+  bool transforms_;
+  RowTransform transform_;
+};
+
+}  // namespace bitkiln::cuda

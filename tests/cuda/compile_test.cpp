@@ -1,0 +1,92 @@
+// Compiles kernels with NVRTC, which needs no GPU.
+
+#include <gtest/gtest.h>
+
+#include <sstream>
+
+#include "core/error.hpp"
+#include "cuda/planner.hpp"
+#include "cuda/problems.hpp"
+#include "cuda/row_steps.hpp"
+#include "support/random_weight.hpp"
+#include "support/vectors.hpp"
+
+namespace bitkiln::cuda {
+namespace {
+
+class Compiles : public ::testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    try {
+      jit::nvrtc_version();
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  static void expect_clean(const KernelSource& source, const Device& device) {
+    const jit::Cubin cubin = compile(source, device, 0);
+    EXPECT_FALSE(cubin.image.empty());
+    if (device.capability != 90) return;
+    EXPECT_NE(cubin.report.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
+        << source.text << cubin.report;
+    EXPECT_EQ(cubin.report.find("Performance Loss"), std::string::npos)
+        << source.text << cubin.report;
+  }
+
+  // Every kernel that a layer of this size may run, or those for few and for many rows.
+  static void expect_kernels_clean(const Problem& problem, bool all) {
+    const Planner planner(problem, false);
+    const std::vector<KernelShape> shapes =
+        all ? planner.shapes()
+            : std::vector{planner.choose(1).plan.shape, planner.choose(4096).plan.shape};
+    own_threads().for_each(std::ssize(shapes), [&](int64_t i) {
+      expect_clean(multiply_source(problem.format, shapes[i]), problem.device);
+    });
+  }
+};
+
+using ForArch = Compiles;
+INSTANTIATE_TEST_SUITE_P(Kernels, ForArch,
+                         ::testing::Values("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100",
+                                           "sm_120"));
+
+TEST_P(ForArch, EveryKernelFamily) {
+  for (const char* name : {"gptq/v1_b4_g32_actorder", "exl3-cpu/b3_mcg"}) {
+    const Weight weight = testing::load_layer_vector(name).weight;
+    const Blueprint blueprint = blueprint_of(weight, kSlotMultiple);
+    const Problem problem = testing::problem_like(weight, 4096, 4096, GetParam(), Real::kBF16);
+    expect_kernels_clean(problem, false);
+    expect_clean(InputSteps(blueprint, problem).source(), problem.device);
+  }
+}
+
+using ForLayer = Compiles;
+INSTANTIATE_TEST_SUITE_P(Kernels, ForLayer,
+                         ::testing::Values("4096 4096", "4096 6144", "4096 28672", "14336 4096",
+                                           "8192 10240", "2048 576"));
+
+TEST_P(ForLayer, WithoutSpills) {
+  int in_features = 0;
+  int out_features = 0;
+  std::istringstream(GetParam()) >> in_features >> out_features;
+  expect_kernels_clean(
+      testing::problem_like(testing::random_weight({}), in_features, out_features, "sm_90a"), true);
+}
+
+using ForFormat = Compiles;
+INSTANTIATE_TEST_SUITE_P(Kernels, ForFormat,
+                         ::testing::Values("awq/gemm_g128", "gptq/v2_b8_g32", "gptq/planar_b5_g32",
+                                           "exl2/b3_2_mixed_groups", "qqq/g128",
+                                           "paroquant/g128_krot8", "fp4/nvfp4_modelopt",
+                                           "fp8/block128_multiply_partial"));
+
+TEST_P(ForFormat, WithoutSpills) {
+  const Weight weight = testing::load_layer_vector(GetParam()).weight;
+  const Problem problem = testing::problem_like(weight, 4096, 6144, "sm_90a");
+  expect_kernels_clean(problem, true);
+  expect_clean(InputSteps(blueprint_of(weight, kSlotMultiple), problem).source(), problem.device);
+}
+
+}  // namespace
+}  // namespace bitkiln::cuda

@@ -1,0 +1,170 @@
+// Packs a weight, runs the kernels' decoder over every lane on the host, and compares.
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+#include "core/lowering.hpp"
+#include "core/reference.hpp"
+#include "cuda/host_pairs.hpp"
+#include "cuda/packing.hpp"
+#include "support/random_weight.hpp"
+
+// After the arithmetic that it needs.
+#include "cuda/kernels/decode.cuh"
+
+namespace bitkiln::cuda {
+namespace {
+
+using testing::random_weight;
+
+template <RecordFormat kFormat>
+LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
+  using Lane = LaneRecord<kFormat>;
+  Lane own{};
+  for (int word = 0; word < kFormat.lane_words(); ++word) {
+    std::memcpy(&own.codes[word], record + kFormat.word_offset(lane, word), 4);
+    for (int back = 0; back < 2; ++back) {
+      const int other = (lane + kLanes - 1 - back) % kLanes;
+      std::memcpy(&own.earlier[back][word], record + kFormat.word_offset(other, word), 4);
+    }
+  }
+  std::memcpy(own.scales, record + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes,
+              Lane::kScaleBytes);
+  std::memcpy(own.zeros, record + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes,
+              Lane::kZeroBytes);
+  return own;
+}
+
+// The weight has one record: 16 channels of 128 columns.
+template <RecordFormat kFormat, Real kType, Scaling kScaling>
+void expect_decodes(const Weight& weight, float tolerance) {
+  const Lowered lowered = lower(weight, kBlockSlots, one_thread());
+  const PackedMatrix packed(lowered.matrix.format);
+  ASSERT_EQ(packed.records().front().bytes(), kFormat.bytes());
+  std::vector<std::byte> bytes(packed.bytes());
+  packed.pack(lowered.matrix, bytes.data(), one_thread());
+  std::vector<float> expected(kStripChannels * kBlockSlots);
+  decode_channels(weight, 0, kStripChannels, expected.data());
+
+  using Decode = Decoder<kFormat, kType, kScaling>;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    Decode decoder{read_lane<kFormat>(bytes.data(), lane),
+                   {1, 1},
+                   lowered.blueprint.unit_factors.in(lowered.side_tables.data())};
+    for (int row = 0; row < 2 && Decode::kScalesWeights; ++row) {
+      decoder.normalizers[row] =
+          load_float(DType::kF32, &bytes[packed.normalizers_offset()], lane / 4 + 8 * row);
+    }
+    for (int step = 0; step < kBlockSteps; ++step) {
+      u32 operand[4];
+      decoder.decode(step, operand);
+      for (int i = 0; i < 8; ++i) {
+        const int row = i / 2 % 2;
+        float value =
+            float_of_half<kType>(operand[i / 2], i % 2) * Decode::kGain / decoder.normalizers[row];
+        if constexpr (Decode::kScalesSums) value *= decoder.scale(step / Decode::kUnitSteps, row);
+        const int slot = 16 * step + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
+        const float wanted = expected[(lane / 4 + 8 * row) * kBlockSlots + slot];
+        ASSERT_NEAR(value, wanted, tolerance * std::fabs(wanted))
+            << lowered.matrix.format.describe() << ", type " << static_cast<int>(kType)
+            << ", scaling " << static_cast<int>(kScaling) << ", lane " << lane << ", slot " << slot;
+      }
+    }
+  }
+}
+
+// Scaling sums is exact. Scaling weights rounds the scale and the product.
+template <RecordFormat kFormat>
+void expect_decodes(const Weight& weight) {
+  const float rounded = weight.rounding == Rounding::kHalf ? 0x1p-11F : 0;
+  expect_decodes<kFormat, Real::kF16, Scaling::kSums>(weight, rounded);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kSums>(
+      weight, is_trellis(kFormat.element) ? 0x1p-8F : rounded);
+  expect_decodes<kFormat, Real::kF16, Scaling::kWeights>(weight, 0x1p-10F);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kWeights>(weight, 0x1p-7F);
+}
+
+template <int kBits, int kUnit>
+void expect_width_decodes() {
+  constexpr RecordFormat kSymmetric{Element::kInteger, kBits, 64, 1 << (kBits - 1),
+                                    ScaleKind::kF16};
+  const Weight symmetric = random_weight({128, 16, kBits, 64});
+  expect_decodes<kSymmetric>(symmetric);
+  expect_decodes<kSymmetric, Real::kF16, Scaling::kFolded>(symmetric, 0x1p-10F);
+  expect_decodes<kSymmetric, Real::kBF16, Scaling::kFolded>(symmetric, 0x1p-7F);
+  expect_decodes<RecordFormat{Element::kInteger, kBits, kUnit, 0, ScaleKind::kF32, true}>(
+      random_weight({128, 16, kBits, kUnit, false, false, DType::kF32}));
+}
+
+TEST(Decoder, IntegersOfEveryWidth) {
+  expect_width_decodes<1, 16>();
+  expect_width_decodes<2, 32>();
+  expect_width_decodes<3, 64>();
+  expect_width_decodes<4, 16>();
+  expect_width_decodes<5, 32>();
+  expect_width_decodes<6, 64>();
+  expect_width_decodes<7, 16>();
+  expect_width_decodes<8, 32>();
+}
+
+template <Element kElement, int kBits>
+void expect_minifloats_decode() {
+  const Weight weight =
+      testing::random_weight_of(kElement, {128, 16, kBits, 32, true, false, DType::kBF16});
+  constexpr RecordFormat kFormat{kElement, kBits, 32, 0, ScaleKind::kBF16};
+  expect_decodes<kFormat, Real::kF16, Scaling::kSums>(weight, 0);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kSums>(weight, 0);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kWeights>(weight, 0x1p-8F);
+}
+
+TEST(Decoder, Minifloats) {
+  expect_minifloats_decode<Element::kE4M3, 8>();
+  expect_minifloats_decode<Element::kE5M2, 8>();
+  expect_minifloats_decode<Element::kE4M3Fnuz, 8>();
+  expect_minifloats_decode<Element::kE5M2Fnuz, 8>();
+  expect_minifloats_decode<Element::kE2M1, 4>();
+}
+
+TEST(Decoder, ScalesOfOneByteOrLess) {
+  Weight weight = testing::random_weight_of(Element::kE2M1, {128, 16, 4, 16});
+  weight.scale.values = testing::random_bytes(DType::kE4M3, {16, 8}, 0, 0x7E);
+  expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE4M3}>(weight);
+  weight.scale.values = testing::random_bytes(DType::kE8M0, {16, 8}, 100, 110);
+  expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE8M0}>(weight);
+
+  Weight squared = random_weight({128, 16, 5, 32});
+  squared.scale.values = testing::random_bytes(DType::kU8, {16, 4}, 0, 15);
+  squared.outer_scale = {testing::random_normal(DType::kF16, {1, 4}), 16};
+  squared.rounding = Rounding::kHalf;
+  expect_decodes<RecordFormat{Element::kInteger, 5, 32, 16, ScaleKind::kSquared}>(squared);
+}
+
+TEST(Decoder, RoundsAndClampsToInt8) {
+  Weight weight = random_weight({128, 16, 4, 16});
+  for (int i = 0; i < 128; ++i)
+    store_float(DType::kF16, weight.scale.values.mutable_data(), i, 0.25F * (i - 40));
+  weight.rounding = Rounding::kInt8;
+  expect_decodes<RecordFormat{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true}>(weight);
+}
+
+template <Element kCodebook, int kBits>
+void expect_trellis_decodes() {
+  Weight weight = testing::random_weight_of(kCodebook, {128, 16, kBits, 128});
+  weight.scale = {};
+  expect_decodes<RecordFormat{kCodebook, kBits}>(weight);
+}
+
+TEST(Decoder, Trellises) {
+  expect_trellis_decodes<Element::kTrellis3Inst, 1>();
+  expect_trellis_decodes<Element::kTrellisMcg, 2>();
+  expect_trellis_decodes<Element::kTrellisMul1, 3>();
+  expect_trellis_decodes<Element::kTrellis3Inst, 4>();
+  expect_trellis_decodes<Element::kTrellisMcg, 5>();
+  expect_trellis_decodes<Element::kTrellisMul1, 6>();
+  expect_trellis_decodes<Element::kTrellis3Inst, 7>();
+  expect_trellis_decodes<Element::kTrellisMcg, 8>();
+}
+
+}  // namespace
+}  // namespace bitkiln::cuda

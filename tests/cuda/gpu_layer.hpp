@@ -1,0 +1,53 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "cuda/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace bitkiln::testing {
+
+// A weight packed for GPUs, in host memory.
+struct GpuPacking {
+  Blueprint blueprint;
+  std::unique_ptr<Backend> backend;
+  Tensor bytes;
+
+  explicit GpuPacking(const Weight& weight, const LayerOptions& options = {});
+};
+
+// Where x and y lie, in elements.
+struct Placement {
+  int64_t x_offset = 0;
+  int64_t x_padding = 0;  // after each row
+  int64_t y_offset = 0;
+};
+
+// A layer on GPU 0.
+class GpuLayer {
+ public:
+  explicit GpuLayer(const Weight& weight, const LayerOptions& options = {});
+
+  // Fails the test if anything around y is written.
+  Tensor operator()(const Tensor& x, const Placement& placement = {}) const;
+  std::string explain(const Tensor& x) const;
+
+ private:
+  GpuPacking packing_;
+  Tensor bias_;
+  cuda::DeviceMemory packed_;
+};
+
+// For fp16 and bf16, and each number of rows.
+void expect_matches_on_gpu(const Weight& weight, const std::vector<int64_t>& row_counts);
+
+// Skips without a GPU. The parameter forces the portable kernel.
+class OnGpu : public ::testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+};
+
+}  // namespace bitkiln::testing

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/dtype.hpp"
+#include "cuda/kernels/config.hpp"
+
+#define BITKILN_INLINE inline
+#define BITKILN_UNROLL
+
+// The instructions of cuda/kernels/pairs.cuh, for running the decoder on the host.
+namespace bitkiln::cuda {
+
+inline float float_from_bits(u32 bits) { return std::bit_cast<float>(bits); }
+
+template <Real kType>
+float float_of_half(u32 pair, int half) {
+  const auto bits = static_cast<uint16_t>(pair >> 16 * half);
+  return kType == Real::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
+}
+
+template <Real kType>
+u32 pair_of(float low, float high) {
+  const auto round = kType == Real::kF16 ? float_to_half : float_to_bfloat;
+  return round(low) | u32{round(high)} << 16;
+}
+
+template <Real kType>
+u32 pair_fma(u32 a, u32 b, u32 c) {
+  const auto half = [&](int i) {
+    const double exact = double{float_of_half<kType>(a, i)} * float_of_half<kType>(b, i) +
+                         float_of_half<kType>(c, i);
+    // An odd last bit marks an inexact float, so that rounding it again is as good as rounding
+    // once.
+    const auto near = static_cast<float>(exact);
+    if (near == exact || !std::isfinite(near) || std::bit_cast<u32>(near) % 2 != 0) return near;
+    return std::nextafter(near, exact > near ? INFINITY : -INFINITY);
+  };
+  return pair_of<kType>(half(0), half(1));
+}
+
+inline u32 half_pair_clamp(u32 a, u32 least, u32 most) {
+  constexpr auto kValue = float_of_half<Real::kF16>;
+  return pair_of<Real::kF16>(std::clamp(kValue(a, 0), kValue(least, 0), kValue(most, 0)),
+                             std::clamp(kValue(a, 1), kValue(least, 1), kValue(most, 1)));
+}
+
+inline u32 repeat_half(u32 pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x10001U; }
+
+inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) {
+    picked |= static_cast<u32>((u64{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF)
+              << 8 * i;
+  }
+  return picked;
+}
+
+inline u32 add_bytes(u32 bytes, u32 start) {
+  return start + (bytes & 0xFF) + (bytes >> 8 & 0xFF) + (bytes >> 16 & 0xFF) + (bytes >> 24);
+}
+
+inline u32 mask_and_flip(u32 bits, u32 mask, u32 flip) { return (bits & mask) ^ flip; }
+
+}  // namespace bitkiln::cuda
