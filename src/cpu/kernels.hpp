@@ -42,7 +42,8 @@ struct SpanProduct {
   const UnitTerms* terms;  // [rows][kSpanUnits]
   float* sums;             // [rows][kPanel]
 
-  // If MatrixFormat::rounds_to_int8, the tables belong to the decoder, and those above do nothing.
+  // If MatrixFormat::rounds_to_int8, the tables belong to the decoder, and those above are
+  // constant.
   const float* inner_scales;
   const float* inner_offsets;
 };
@@ -53,6 +54,7 @@ struct SpanKernel {
   float factor;
   int centre;
   int fused_rows;  // up to this many rows, codes are decoded in registers and not into a buffer
+  bool raises_weights = false;  // for codes that round: each operand is its weight plus 128
 };
 
 // One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.

@@ -9,10 +9,11 @@ namespace {
 
 using UnitTable = std::array<float, size_t{kSpanUnits} * kPanel>;
 
-alignas(64) constexpr UnitTable kOnes = [] {
-  UnitTable ones{};
-  ones.fill(1);
-  return ones;
+template <int kValue>
+alignas(64) constexpr UnitTable kConstant = [] {
+  UnitTable table{};
+  table.fill(kValue);
+  return table;
 }();
 
 struct Block {
@@ -52,7 +53,7 @@ class SpanMultiplier {
     tables_.kind = layout_.format().scales;
     tables_.narrow_zero_points = layout_.narrow_zero_points();
     product_.rows = static_cast<int>(rows);
-    product_.scales = layout_.format().rounds_to_int8 ? kOnes.data() : scales_.data();
+    product_.scales = layout_.format().rounds_to_int8 ? kConstant<1>.data() : scales_.data();
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
   }
@@ -90,7 +91,10 @@ class SpanMultiplier {
       std::fill_n(offsets_.data(), kSpan / segment.unit * kPanel,
                   static_cast<float>(tables_.offset));
     }
-    product_.offsets = has_offsets && !format.rounds_to_int8 ? offsets_.data() : nullptr;
+    product_.offsets = has_offsets ? offsets_.data() : nullptr;
+    if (format.rounds_to_int8) {
+      product_.offsets = method_.kernels[index].raises_weights ? kConstant<128>.data() : nullptr;
+    }
     product_.unit = segment.unit;
     product_.bits = segment.bits;
   }

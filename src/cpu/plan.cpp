@@ -65,13 +65,14 @@ Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
 }
 
 const Method& Layer::method_for(int64_t rows, DType dtype) const {
-  if (int8 && rounds) return *int8;
-  if (bf16 && keeps_bits && dtype == DType::kBF16) {
-    // Wide codes take longer to pair up than a few rows can repay.
+  // Codes that an engine decodes only into a buffer take it longer than a few rows can repay.
+  const auto pays = [&](const Method& method) {
     constexpr int64_t kRowsToRepay = 4;
-    const bool cheap = bf16->kernels.front().fused_rows > 0;
-    if (cheap || (rows >= kRowsToRepay && !options.batch_invariant)) return *bf16;
-  }
+    return method.kernels.front().fused_rows > 0 ||
+           (rows >= kRowsToRepay && !options.batch_invariant);
+  };
+  if (int8 && rounds && pays(*int8)) return *int8;
+  if (bf16 && keeps_bits && dtype == DType::kBF16 && pays(*bf16)) return *bf16;
   return *fp32;
 }
 
@@ -80,7 +81,8 @@ bool Layer::splits(int64_t rows, DType dtype) const {
     return segment.unit >= int8->engine->split_unit;
   };
   return int8 && rows <= int8->engine->split_rows && keeps_bits && dtype != DType::kF32 &&
-         !options.batch_invariant && &method_for(rows, dtype) == &*fp32 &&
+         !options.batch_invariant && !layout.format().rounds_to_int8 &&
+         &method_for(rows, dtype) == &*fp32 &&
          std::ranges::all_of(layout.format().segments, is_long);
 }
 

@@ -16,6 +16,7 @@ struct Quads {
   static constexpr int kBits = kWidth;
   static constexpr int kPeriod = kBits % 2 == 0 ? kChunk : 2 * kChunk;
   static constexpr int kChannelBytes = 4;
+  static constexpr bool kRounds = false;
 
   // The quad of `slot` from byte `first_byte` on, with other codes' bits above each of its own.
   BITKILN_INLINE static U32 unmasked(const std::byte* codes, int channel, int slot,
@@ -91,6 +92,7 @@ struct ByteFloatCodes {
   static constexpr int kBits = 8;
   static constexpr int kPeriod = kChunk;
   static constexpr int kChannelBytes = 1;
+  static constexpr bool kRounds = false;
   static constexpr bool kLooksUp = false;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = kElement == Element::kE4M3       ? 256
@@ -112,20 +114,30 @@ struct ByteFloatCodes {
   }
 };
 
-// A weight of a matrix that rounds each scaled code, from that code's value().
-template <class Codes>
-BITKILN_INLINE F32 rounded_weight(F32 value, const SpanProduct& product, int entry) {
-  const F32 code = fma(value, splat(Codes::kFactor), -load<F32>(product.inner_offsets + entry));
-  return nearest_int8(code * load<F32>(product.inner_scales + entry));
-}
+// MatrixFormat::rounds_to_int8. Its weights depend on the unit's tables, so it has no value().
+template <int kBits>
+struct RoundedCodes : Quads<kBits> {
+  using Inner = IntegerCodes<kBits>;
+  static constexpr int kCentre = Inner::kCentre;
+  static constexpr bool kRounds = true;
+
+  BITKILN_INLINE static F32 weight(const std::byte* codes, int channel, int slot, F32 scale,
+                                   F32 offset) {
+    // Floats of this size have no fraction, so adding it rounds to the nearest even integer.
+    constexpr float kRounder = 0x1.8p23F;
+    const F32 code = fma(Inner::value(codes, channel, slot), splat(Inner::kFactor), -offset);
+    const F32 rounded = fma(code, scale, splat(kRounder));
+    return min(splat(kRounder + 127), max(splat(kRounder - 128), rounded)) - kRounder;
+  }
+};
 
 // Make::of<Codes>() for the decoder of integers of this width.
-template <class Make, int kBits = 8>
+template <class Make, template <int> class Codes = IntegerCodes, int kBits = 8>
 SpanKernel integer_kernel(int bits) {
   if constexpr (kBits > 1) {
-    if (bits < kBits) return integer_kernel<Make, kBits - 1>(bits);
+    if (bits < kBits) return integer_kernel<Make, Codes, kBits - 1>(bits);
   }
-  return Make::template of<IntegerCodes<kBits>>();
+  return Make::template of<Codes<kBits>>();
 }
 
 // The same for any element but a trellis, which has no decoder of this kind.

@@ -19,6 +19,8 @@ struct Fp32 {
     return as<U32>(Codes::value(codes, channel, slot));
   }
 
+  BITKILN_INLINE static U32 cell_of(const F32* weights) { return as<U32>(weights[0]); }
+
   BITKILN_INLINE static F32 dot(F32 sum, const U32* cells, const uint32_t* x) {
     return fma(as<F32>(cells[0]), splat(load<float>(x)), sum);
   }
@@ -34,47 +36,33 @@ struct Plain {
   }
 };
 
-template <Decoder<Fp32> kDecoder>
-void multiply_decoded(const SpanProduct& product) {
-  multiply_buffered<Fp32>(product, kDecoder);
-}
-
 struct Rounded {
   template <class Codes>
-  static void decode_and_round(const SpanProduct& product, int channel, Decoded<Fp32>& decoded) {
-    decode<Fp32, Codes>(product, channel, decoded);
-    const SpanProduct local = product;  // which the stores below cannot alias
-    for (int slot = 0, entry = channel; slot < local.slots; entry += kPanel) {
-      for (const int end = slot + local.unit; slot < end; ++slot) {
-        for (int v = 0; v < Fp32::kTileVectors; ++v) {
-          U32& cell = decoded[slot][v];
-          cell = as<U32>(rounded_weight<Codes>(as<F32>(cell), local, entry + v * kLanes));
-        }
-      }
-    }
-  }
-
-  template <class Codes>
   static SpanKernel of() {
-    return {multiply_decoded<decode_and_round<Codes>>, 1, Codes::kCentre, 0};
+    constexpr int kFusedRows = Codes::kBits == 4 ? 1 : 0;
+    return {multiply_span<Fp32, Codes, kFusedRows>, 1, Codes::kCentre, kFusedRows};
   }
 };
 
 template <Element kCodebook>
-void decode_tiles(const SpanProduct& product, int channel, Decoded<Fp32>& decoded) {
-  decode_trellis<kCodebook, kTileWidth>(product, channel, reinterpret_cast<float*>(decoded));
+void multiply_trellis(const SpanProduct& span) {
+  multiply_buffered<Fp32>(
+      span, [](const SpanProduct& product, int channel, Decoded<Fp32>& decoded) {
+        decode_trellis<kCodebook, kTileWidth>(product, channel, reinterpret_cast<float*>(decoded));
+      });
 }
 
 SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
   switch (element) {
     case Element::kTrellis3Inst:
-      return {multiply_decoded<decode_tiles<Element::kTrellis3Inst>>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellis3Inst>, 1, 0, 0};
     case Element::kTrellisMcg:
-      return {multiply_decoded<decode_tiles<Element::kTrellisMcg>>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellisMcg>, 1, 0, 0};
     case Element::kTrellisMul1:
-      return {multiply_decoded<decode_tiles<Element::kTrellisMul1>>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 0};
     default:
-      return rounds_to_int8 ? integer_kernel<Rounded>(bits) : scalar_kernel<Plain>(element, bits);
+      return rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(bits)
+                            : scalar_kernel<Plain>(element, bits);
   }
 }
 

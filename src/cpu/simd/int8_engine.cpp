@@ -17,6 +17,15 @@ struct Int8 {
     return Codes::quad(codes, channel, slot) ^ kEachByte * kCentre<Codes>;
   }
 
+  // Where codes must be unsigned, the weights are raised by 128.
+  BITKILN_INLINE static U32 cell_of(const F32* weights) {
+    const auto pair = [&](int i) {
+      return as<U32>(__builtin_convertvector(fma(weights[i + 1], splat(256.0F), weights[i]), I32));
+    };
+    const U32 raised = pair(0) + (pair(2) << 16) + kEachByte * 128;
+    return kDotsSignedCodes ? raised ^ kEachByte * 128 : raised;
+  }
+
 #if BITKILN_HAS_BYTE_DOT
   static constexpr int kMaxBits = 8;
   static constexpr int kSplitRows = 4;
@@ -59,8 +68,11 @@ struct Int8 {
 };
 
 SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
-  if (element != Element::kInteger || rounds_to_int8) return {};
-  return integer_kernel<Int8>(bits);
+  if (element != Element::kInteger) return {};
+  if (!rounds_to_int8) return integer_kernel<Int8>(bits);
+  if (bits != 4 || Int8::kMaxBits < 8) return {};
+  using Codes = RoundedCodes<4>;
+  return {multiply_span<Int8, Codes, 0>, 1, Codes::kCentre, 0, !kDotsSignedCodes};
 }
 
 void encode(const float* values, int count, uint32_t* cells) {

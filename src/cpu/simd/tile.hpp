@@ -8,6 +8,7 @@
 //   kDepth, kBatch        slots in a cell, and cells in one dot()
 //   Sum                   the type of a vector of sums
 //   cell<Codes>(codes, channel, slot)
+//   cell_of(weights)      from kDepth vectors of integers, for codes that round
 //   dot(sum, cells, x)
 //   kTileRows, kTileVectors, fused_vectors(rows)   the register tiles
 // A few rows take their cells straight from the packed codes. More share a buffer of decoded ones.
@@ -84,32 +85,48 @@ struct Tile {
 template <class Arithmetic, class Codes, int kFirstSlot>
 struct PackedChunk {
   const std::byte* period;
+  const float* inner_scales;
+  const float* inner_offsets;
 
   BITKILN_INLINE U32 at(int vector, int cell) const {
-    return Arithmetic::template cell<Codes>(period, vector * kLanes,
-                                            kFirstSlot + cell * Arithmetic::kDepth);
+    const int channel = vector * kLanes;
+    const int slot = kFirstSlot + cell * Arithmetic::kDepth;
+    if constexpr (Codes::kRounds) {
+      F32 weights[Arithmetic::kDepth];
+      BITKILN_UNROLL
+      for (int i = 0; i < Arithmetic::kDepth; ++i) {
+        weights[i] = Codes::weight(period, channel, slot + i, load<F32>(inner_scales + channel),
+                                   load<F32>(inner_offsets + channel));
+      }
+      return Arithmetic::cell_of(weights);
+    } else {
+      return Arithmetic::template cell<Codes>(period, channel, slot);
+    }
   }
 };
 
 // Calls visit(chunk) for the chunk at `slot`, with its vector 0 at `channel`.
 template <class Arithmetic, class Codes, class Visit>
-BITKILN_INLINE void with_chunk(const std::byte* codes, int channel, unsigned slot,
+BITKILN_INLINE void with_chunk(const SpanProduct& product, int channel, unsigned slot,
                                const Visit& visit) {
   constexpr size_t kPeriodBytes = Codes::kPeriod * kPanel * Codes::kBits / 8;
-  const std::byte* period =
-      codes + slot / Codes::kPeriod * kPeriodBytes + ptrdiff_t{channel} * Codes::kChannelBytes;
+  const std::byte* period = product.codes + slot / Codes::kPeriod * kPeriodBytes +
+                            ptrdiff_t{channel} * Codes::kChannelBytes;
+  const unsigned entry = (slot >> __builtin_ctz(product.unit)) * kPanel + channel;
+  const float* scales = product.inner_scales + entry;
+  const float* offsets = product.inner_offsets + entry;
   if constexpr (Codes::kPeriod > kChunk) {
-    if (slot % Codes::kPeriod != 0) return visit(PackedChunk<Arithmetic, Codes, kChunk>{period});
+    if (slot % Codes::kPeriod != 0)
+      return visit(PackedChunk<Arithmetic, Codes, kChunk>{period, scales, offsets});
   }
-  visit(PackedChunk<Arithmetic, Codes, 0>{period});
+  visit(PackedChunk<Arithmetic, Codes, 0>{period, scales, offsets});
 }
 
 template <class Arithmetic, class Codes, int kRows>
 void multiply_fused(const SpanProduct& product) {
   constexpr int kVectors = Arithmetic::fused_vectors(kRows);
   constexpr int kChunkBytes = kChunk * kVectors * kLanes * Codes::kBits / 8;
-  const std::byte* codes = product.codes;
-  const std::byte* ahead = codes + kPrefetchDistance;
+  const std::byte* ahead = product.codes + kPrefetchDistance;
   for (int channel = 0; channel < kPanel; channel += kVectors * kLanes) {
     for (int unit = 0, slot = 0; slot < product.slots; ++unit) {
       Tile<Arithmetic, kRows, kVectors> tile;
@@ -121,7 +138,7 @@ void multiply_fused(const SpanProduct& product) {
         ahead += kChunkBytes;
         const uint32_t* x = product.x + static_cast<unsigned>(slot) / Arithmetic::kDepth;
         with_chunk<Arithmetic, Codes>(
-            codes, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {
+            product, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {
               tile.template accumulate<kChunk / Arithmetic::kDepth>(chunk, x);
             });
       } while ((slot += kChunk) < end);
@@ -135,13 +152,14 @@ template <class Arithmetic>
 using Decoded = U32[kSpan / Arithmetic::kDepth][Arithmetic::kTileVectors];
 
 template <class Arithmetic, class Codes>
-void decode(const SpanProduct& product, int channel, Decoded<Arithmetic>& decoded) {
-  const std::byte* codes = product.codes;
-  for (int slot = 0, slots = product.slots; slot < slots; slot += kChunk) {
+void decode(const SpanProduct& shared, int channel, Decoded<Arithmetic>& decoded) {
+  const SpanProduct product = shared;  // which the stores below cannot alias
+  for (int slot = 0; slot < product.slots; slot += kChunk) {
     for (int v = 0; v < Arithmetic::kTileVectors; ++v) {
       auto* cells = decoded + slot / Arithmetic::kDepth;
       with_chunk<Arithmetic, Codes>(
-          codes, channel + v * kLanes, slot, [&](const auto& chunk) __attribute__((always_inline)) {
+          product, channel + v * kLanes,
+          slot, [&](const auto& chunk) __attribute__((always_inline)) {
             U32 values[kChunk / Arithmetic::kDepth];
             BITKILN_UNROLL
             for (int i = 0; i < kChunk / Arithmetic::kDepth; ++i) values[i] = chunk.at(0, i);
