@@ -21,6 +21,7 @@ set(BITKILN_COMPONENTS core formats jit cpu cuda api torch)
 foreach(component IN LISTS BITKILN_COMPONENTS)
   add_subdirectory(src/${component})
 endforeach()
+include(cmake/package.cmake)
 
 if(BITKILN_BUILD_TESTS)
   enable_testing()

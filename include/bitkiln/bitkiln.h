@@ -113,6 +113,17 @@ BITKILN_API bitkiln_status bitkiln_weight_dequantize(const bitkiln_weight* weigh
                                                      const bitkiln_tensor* dense,
                                                      const bitkiln_threads* threads);
 
+/* Outputs (dim 0) or inputs (dim 1) from `start` up to `stop`. A cut of the inputs leaves the bias
+ * with the part that starts at 0. */
+BITKILN_API bitkiln_status bitkiln_weight_shard(const bitkiln_weight* weight, int32_t dim,
+                                                int64_t start, int64_t stop,
+                                                const bitkiln_threads* threads,
+                                                bitkiln_weight** part);
+
+/* One weight with the outputs of each part in turn. */
+BITKILN_API bitkiln_status bitkiln_weight_concat(const bitkiln_weight* const* parts, int64_t count,
+                                                 bitkiln_weight** whole);
+
 /* Hands `write` the weight's saved form, which every later release can load. */
 BITKILN_API bitkiln_status bitkiln_weight_save(const bitkiln_weight* weight,
                                                void (*write)(void* context, const void* bytes,

@@ -85,7 +85,7 @@ Shape shape_of(const bitkiln_tensor& tensor, std::string_view name) {
   int64_t elements = 1;
   for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(elements, size, &elements) || elements > kMaxElements) {
-      fail("{} has the impossible shape {}", name, bitkiln::describe(shape));
+      fail("{} has the impossible shape {}", name, describe(shape));
     }
   }
   if (elements > 0 && tensor.data == nullptr) fail("the data of {} is NULL", name);
@@ -101,6 +101,13 @@ bool is_contiguous(const bitkiln_tensor& tensor) {
     expected *= tensor.shape[axis];
   }
   return true;
+}
+
+void check_aligned(const bitkiln_tensor& tensor, std::string_view name) {
+  const int size = size_of(dtype_of(tensor.dtype));
+  if (reinterpret_cast<uintptr_t>(tensor.data) % size != 0) {
+    fail("{} is not aligned to its elements of {} bytes", name, size);
+  }
 }
 
 Tensor host_view(const bitkiln_tensor& tensor, std::string_view name) {

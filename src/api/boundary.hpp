@@ -53,6 +53,8 @@ void return_weight(Weight value, bitkiln_weight** result);
 DType dtype_of(bitkiln_dtype dtype);
 LayerOptions options_of(const bitkiln_options* options);
 
+using bitkiln::describe;
+
 // For messages: "cpu", "cuda:1".
 std::string describe(bitkiln_device device);
 
@@ -60,6 +62,7 @@ std::string describe(bitkiln_device device);
 Shape shape_of(const bitkiln_tensor& tensor, std::string_view name);
 
 bool is_contiguous(const bitkiln_tensor& tensor);
+void check_aligned(const bitkiln_tensor& tensor, std::string_view name);
 
 // Refers to a contiguous tensor in host memory, which the caller keeps alive.
 Tensor host_view(const bitkiln_tensor& tensor, std::string_view name);

@@ -62,6 +62,17 @@ void check_host_memory(const Layout& layout, std::span<const std::byte> packed) 
 
 }  // namespace
 
+void Layout::prepare(DType dtype, int device) const {
+  check_activations(dtype);
+  backend->prepare(dtype, device);
+}
+
+std::string Layout::explain(int64_t rows, DType dtype, int device) const {
+  check_activations(dtype);
+  if (rows < 1) fail("no kernel runs for {} rows", rows);
+  return backend->explain(rows, dtype, device);
+}
+
 const Layout& layout_for(const Weight& weight, int32_t device_type, const LayerOptions& options) {
   Blueprint blueprint = blueprint_of(weight, slot_multiple(device_type));
   const std::string key = blueprint.key();

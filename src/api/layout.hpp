@@ -4,13 +4,16 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string_view>
+#include <string>
 
 #include "bitkiln/bitkiln.h"
 #include "core/backend.hpp"
 #include "core/error.hpp"
 
 namespace bitkiln::api {
+
+// A stack of experts pads each packed weight to a multiple of this.
+constexpr int64_t kExpertAlignment = 256;
 
 // How a packed weight is laid out, and the kernels that read it. Equal layers share one Layout,
 // which lives as long as the process, so nothing that refers to one can dangle.
@@ -31,6 +34,9 @@ struct Layout {
     fail("x is {}, but must be {}", name_of(dtype),
          on_gpu() ? "float16 or bfloat16 on a GPU" : "float32, float16 or bfloat16");
   }
+
+  void prepare(DType dtype, int device) const;
+  std::string explain(int64_t rows, DType dtype, int device) const;
 };
 
 // Does not read the weight's codes.

@@ -1,0 +1,7 @@
+#pragma once
+
+#include "formats/checkpoint.hpp"
+
+struct bitkiln_checkpoint {
+  bitkiln::Checkpoint value;
+};

@@ -1,0 +1,177 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bitkiln/bitkiln.hpp>
+#include <cmath>
+#include <limits>
+#include <random>
+#include <thread>
+#include <vector>
+
+namespace bitkiln {
+namespace {
+
+constexpr int64_t kIn = 200;
+constexpr int64_t kOut = 48;
+
+using Floats = std::vector<float>;
+
+Floats random_floats(int64_t count, unsigned seed) {
+  std::mt19937 engine(seed);
+  Floats values(count);
+  std::generate(values.begin(), values.end(),
+                [&] { return std::normal_distribution<float>()(engine); });
+  return values;
+}
+
+TensorView matrix(const Floats& values, int64_t columns) {
+  return {values.data(), BITKILN_FLOAT32, {std::ssize(values) / columns, columns}};
+}
+
+Floats dense(const Weight& weight) {
+  Floats values(weight.out_features() * weight.in_features());
+  weight.dequantize(matrix(values, weight.in_features()));
+  return values;
+}
+
+Floats multiply(const Linear& layer, const Floats& x, const bitkiln_call& call = {}) {
+  Floats y(x.size() / kIn * layer.out_features());
+  layer.forward(matrix(x, kIn), matrix(y, layer.out_features()), call);
+  return y;
+}
+
+template <class Body>
+::testing::AssertionResult fails_with(std::string_view words, const Body& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(words) != std::string_view::npos) {
+      return ::testing::AssertionSuccess();
+    }
+    return ::testing::AssertionFailure() << "the message is: " << error.what();
+  }
+  return ::testing::AssertionFailure() << "nothing was thrown";
+}
+
+class Api : public ::testing::Test {
+ protected:
+  const Floats bias = random_floats(kOut, 1);
+  const TensorView bias_view{bias.data(), BITKILN_FLOAT32, {kOut}};
+  const Weight weight = Weight::from_float(matrix(random_floats(kOut * kIn, 2), kIn), &bias_view);
+  const Linear layer{weight};
+  const Floats x = random_floats(70 * kIn, 3);
+};
+
+TEST_F(Api, MultipliesByTheDequantizedWeight) {
+  const Floats w = dense(weight);
+  const Floats y = multiply(layer, x);
+  for (size_t i = 0; i < y.size(); ++i) {
+    double expected = bias[i % kOut];
+    for (int64_t k = 0; k < kIn; ++k)
+      expected += double{x[i / kOut * kIn + k]} * w[i % kOut * kIn + k];
+    ASSERT_NEAR(y[i], expected, 1e-2) << i;
+  }
+}
+
+TEST_F(Api, WritesNothingBeyondItsOutput) {
+  Floats y(3 * kOut + 64, -7);
+  layer.forward({x.data(), BITKILN_FLOAT32, {3, kIn}, kCpu, {kIn + 5, 1}},
+                {y.data() + 1, BITKILN_FLOAT32, {3, kOut}});
+  EXPECT_EQ(std::count(y.begin(), y.end(), -7), 64);
+  EXPECT_EQ(y.front(), -7);
+  EXPECT_EQ(y[3 * kOut + 1], -7);
+}
+
+TEST_F(Api, UnpacksSavesCutsAndJoinsWithoutLoss) {
+  const Weight loaded = Weight::load(layer.weight().save());
+  const Weight joined = Weight::concat({loaded.shard(0, 0, 5), loaded.shard(0, 5, kOut)});
+  EXPECT_EQ(dense(joined), dense(weight));
+  EXPECT_EQ(multiply(Linear(joined), x), multiply(layer, x));
+  EXPECT_THROW(Weight::load("not a weight"), FormatError);
+}
+
+TEST_F(Api, UsesTheCallersThreadsAndWorkspace) {
+  int64_t tasks_run = 0;
+  const auto backwards = [](void* pool, int64_t tasks, void (*task)(const void*, int64_t),
+                            const void* context) {
+    *static_cast<int64_t*>(pool) += tasks;
+    while (tasks-- > 0) task(context, tasks);
+  };
+  const bitkiln_threads threads{3, backwards, &tasks_run};
+  const Linear wide(Weight::concat(std::vector<Weight>(40, weight)));
+  bitkiln_call call{nullptr, nullptr, 0, &threads};
+  const Floats expected = multiply(wide, x, call);
+  EXPECT_GT(tasks_run, 0);
+
+  call.workspace_bytes = wide.workspace_bytes(matrix(x, kIn), matrix(expected, 40 * kOut), call);
+  std::vector<char> workspace(call.workspace_bytes + 1);
+  call.workspace = workspace.data() + 1;
+  EXPECT_EQ(multiply(wide, x, call), expected);
+  --call.workspace_bytes;
+  EXPECT_TRUE(fails_with("needs a workspace", [&] { multiply(wide, x, call); }));
+}
+
+TEST_F(Api, ServesManyThreadsAtOnce) {
+  const Floats expected = multiply(layer, x);
+  std::atomic<int> right = 0;
+  std::vector<std::thread> callers;
+  for (int64_t caller = 1; caller <= 8; ++caller) {
+    callers.emplace_back([&, caller] {
+      for (int i = 0; i < 10; ++i) right += multiply(i % 2 ? layer : Linear(weight), x) == expected;
+      right += static_cast<bool>(
+          fails_with(std::to_string(-caller), [&] { layer.explain(-caller, BITKILN_FLOAT32); }));
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+  EXPECT_EQ(right, 8 * 11);
+}
+
+TEST_F(Api, NamesWhatIsWrongWithACall) {
+  Floats out(2 * kOut);
+  const TensorView good_x(x.data(), BITKILN_FLOAT32, {2, kIn});
+  const TensorView good_y = matrix(out, kOut);
+  const auto refuses = [&](const TensorView& in, const TensorView& y, std::string_view words) {
+    return fails_with(words, [&] { layer.forward(in, y); });
+  };
+  const int64_t huge = std::numeric_limits<int64_t>::max();
+  EXPECT_TRUE(refuses({x.data(), BITKILN_FLOAT32, {2, 199}}, good_y, "[2, 199]"));
+  EXPECT_TRUE(refuses({x.data(), BITKILN_FLOAT32, {-2, kIn}}, good_y, "impossible shape"));
+  EXPECT_TRUE(refuses({x.data(), BITKILN_FLOAT32, {huge, kIn}}, good_y, "impossible shape"));
+  EXPECT_TRUE(refuses({x.data(), BITKILN_INT32, {2, kIn}}, good_y, "int32"));
+  EXPECT_TRUE(refuses({x.data(), 99, {2, kIn}}, good_y, "dtype 99"));
+  EXPECT_TRUE(refuses({nullptr, BITKILN_FLOAT32, {2, kIn}}, good_y, "NULL"));
+  EXPECT_TRUE(refuses({x.data(), BITKILN_FLOAT32, {2, kIn}, gpu()}, good_y, "cuda:0"));
+  EXPECT_TRUE(refuses({x.data(), BITKILN_FLOAT32, {2, kIn}, kCpu, {1, 2}}, good_y, "contiguous"));
+  EXPECT_TRUE(refuses(good_x, {out.data(), BITKILN_FLOAT32, {1, kOut}}, "[1, 48]"));
+  EXPECT_TRUE(refuses(good_x, {out.data(), BITKILN_FLOAT16, {2, kOut}}, "float16"));
+  EXPECT_TRUE(fails_with("type 7", [&] { Linear(weight, {7, 0}); }));
+  EXPECT_TRUE(fails_with("reserved", [&] { Linear(weight, kCpu, {0, 0, {1}}); }));
+  EXPECT_THROW(Linear(weight, gpu(bitkiln_cuda_device_count())), Error);
+}
+
+TEST(CApi, TakesNullForAnErrorOrForNothing) {
+  bitkiln_linear* layer = nullptr;
+  EXPECT_EQ(bitkiln_linear_create(nullptr, kCpu, nullptr, nullptr, &layer), BITKILN_ERROR);
+  EXPECT_STREQ(bitkiln_last_error(), "weight is NULL");
+  EXPECT_EQ(bitkiln_linear_forward(nullptr, nullptr, nullptr, nullptr), BITKILN_ERROR);
+  EXPECT_EQ(bitkiln_checkpoint_open(".", nullptr), BITKILN_ERROR);
+  EXPECT_EQ(bitkiln_checkpoint_module_name(nullptr, 0), nullptr);
+  bitkiln_linear_free(layer);
+}
+
+TEST(CApi, ReadsACheckpointsTensors) {
+  const std::vector<uint32_t> codes(16 * 8, 0x99999999);
+  const uint32_t zeros = 0x77777777;
+  const Floats scales(8, 0.5);
+  const Weight weight = Weight::from_tensors({{"qweight", {codes.data(), BITKILN_INT32, {16, 8}}},
+                                              {"qzeros", {&zeros, BITKILN_INT32, {1, 1}}},
+                                              {"scales", matrix(scales, 8)}},
+                                             R"({"quant_method": "gptq"})");
+  EXPECT_EQ(dense(weight), Floats(8 * 128, 0.5));
+  EXPECT_THROW(Weight::from_tensors({}, "{"), FormatError);
+  EXPECT_TRUE(fails_with("absent", [] { Checkpoint("absent"); }));
+}
+
+}  // namespace
+}  // namespace bitkiln
