@@ -11,10 +11,16 @@ execute_process(
 find_library(torch_cpu torch_cpu HINTS ${torch_directory}/lib REQUIRED NO_CACHE)
 
 add_library(bitkiln_torch MODULE
+  experts.cpp
   linear.cpp
+  packed_call.cpp
   runtime.cpp
 )
-target_include_directories(bitkiln_torch SYSTEM PRIVATE ${torch_directory}/include)
+# Only torch's own headers: beside them lies its copy of fmt, which would hide ours.
+set(headers ${CMAKE_CURRENT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${headers})
+file(CREATE_LINK ${torch_directory}/include/torch ${headers}/torch SYMBOLIC)
+target_include_directories(bitkiln_torch SYSTEM PRIVATE ${headers})
 # Only the stable ABI of torch 2.10, so that one build serves that release and all later ones.
 target_compile_definitions(bitkiln_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_compile_options(bitkiln_torch PRIVATE -Wall -Wextra)

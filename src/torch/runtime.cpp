@@ -79,7 +79,7 @@ class TorchThreads final : public Threads {
 }  // namespace
 
 TorchTensor::TorchTensor(AtenTensorHandle handle) : handle_(handle) {
-  // torch has no word for it but a log line, and only a tensor without dense storage fails here.
+  // Only a tensor without dense storage fails here.
   check(aoti_torch_get_dim(handle, &ndim_) | aoti_torch_get_sizes(handle, &shape_) |
             aoti_torch_get_strides(handle, &strides_) | aoti_torch_get_data_ptr(handle, &data_) |
             aoti_torch_get_dtype(handle, &torch_dtype_) |
@@ -152,6 +152,30 @@ TorchTensor TorchTensor::copy_to(bitkiln_device device) const {
   check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/0), "copy a tensor");
   return copy;
 }
+
+TorchTensor TorchTensor::viewed_as(std::span<const int64_t> shape,
+                                   std::span<const int64_t> strides) const {
+  AtenTensorHandle view = nullptr;
+  check(aoti_torch__reinterpret_tensor(handle_.get(), std::ssize(shape), shape.data(),
+                                       strides.data(), /*offset_increment=*/0, &view),
+        "view a tensor");
+  return TorchTensor(view);
+}
+
+TorchTensor TorchTensor::select_rows(std::span<const int64_t> rows) const {
+  TorchTensor index = empty(std::array{std::ssize(rows)}, DType::kI64, {BITKILN_CPU, 0});
+  std::copy(rows.begin(), rows.end(), static_cast<int64_t*>(index.data()));
+  if (device_.type != BITKILN_CPU) index = index.copy_to(device_);
+  AtenTensorHandle self = nullptr;
+  check(aoti_torch_new_tensor_handle(handle_.get(), &self), "share a tensor");
+  namespace boxing = torch::stable::detail;
+  std::array<StableIValue, 3> stack{boxing::from(self), boxing::from(int64_t{0}), index.release()};
+  check(torch_call_dispatcher("aten::index_select", "", stack.data(), TORCH_ABI_VERSION),
+        "gather rows");
+  return take(stack[0]);
+}
+
+void TorchTensor::fill_with_zeros() { check(aoti_torch_zero_(handle_.get()), "clear a tensor"); }
 
 std::string TorchTensor::describe() const {
   return text("{} {} on {}", name_of(dtype()), bitkiln::describe(Shape(shape_, shape_ + ndim_)),

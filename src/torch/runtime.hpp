@@ -42,6 +42,14 @@ class TorchTensor {
   // A contiguous copy.
   TorchTensor copy_to(bitkiln_device device) const;
 
+  // The same elements, from the first on, under another shape.
+  TorchTensor viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides) const;
+
+  // A contiguous copy of these entries of the first dimension.
+  TorchTensor select_rows(std::span<const int64_t> rows) const;
+
+  void fill_with_zeros();
+
   // For messages: "float16 [7, 512] on cuda:0".
   std::string describe() const;
 
