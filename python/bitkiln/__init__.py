@@ -1,18 +1,36 @@
 """Runs the linear layers of quantized language models, on NVIDIA GPUs and CPUs."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bitkiln._errors import Error, FormatError
 
+if TYPE_CHECKING:
+    from bitkiln._checkpoint import Checkpoint
+    from bitkiln._experts import Experts
+    from bitkiln._linear import Linear
+    from bitkiln.integrations import enable
+    from bitkiln.integrations.transformers import from_pretrained
+
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpoint",
     "Error",
+    "Experts",
     "FormatError",
+    "Linear",
+    "enable",
+    "from_pretrained",
 ]
 
 # Each name's module is imported when the name is first used, since most of them import torch.
-_MODULE_OF: dict[str, str] = {}
+_MODULE_OF = {
+    "Checkpoint": "_checkpoint",
+    "Experts": "_experts",
+    "Linear": "_linear",
+    "enable": "integrations",
+    "from_pretrained": "integrations.transformers",
+}
 _SUBMODULES: set[str] = set()
 
 

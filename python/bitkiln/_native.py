@@ -44,9 +44,7 @@ def function(name: str, *argument_types: Any, result: Any = None) -> Callable[..
         return bound
 
     def call(*arguments: Any) -> Any:
-        values = [
-            _to_c(value, kind) for value, kind in zip(arguments, argument_types, strict=True)
-        ]
+        values = [_to_c(value, kind) for value, kind in zip(arguments, argument_types, strict=True)]
         out = [result()] if result else []
         status = bind()(*values, *out)
         if status != 0:
@@ -61,13 +59,19 @@ def function(name: str, *argument_types: Any, result: Any = None) -> Callable[..
     return call
 
 
+def to_c_text(value: Any) -> bytes:
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise Error(f"expected text or a path, got {value!r}")
+    encoded = os.fsencode(value)
+    if b"\0" in encoded:
+        raise Error(f"{value!r} contains a NUL character")
+    return encoded
+
+
 def _to_c(value: Any, kind: Any) -> Any:
     """Refuses what ctypes would silently cut short."""
     if kind is ctypes.c_char_p and value is not None:
-        encoded = os.fsencode(value)
-        if b"\0" in encoded:
-            raise Error(f"{value!r} contains a NUL character")
-        return encoded
+        return to_c_text(value)
     if kind in (ctypes.c_int32, ctypes.c_int64) and (
         not hasattr(value, "__index__") or kind(value).value != value
     ):

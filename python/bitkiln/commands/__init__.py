@@ -14,8 +14,11 @@ from typing import Any
 
 import bitkiln
 
-_COMMANDS: dict[str, str] = {
-    "bench": "Time layers against the limits of this machine and against other libraries",
+_COMMANDS = {
+    "generate": "generate text with a model",
+    "warm": "compile a model's GPU kernels into the cache, with or without a GPU",
+    "doctor": "check this machine, and run a layer on each device",
+    "bench": "time layers against the limits of this machine and against other libraries",
 }
 
 

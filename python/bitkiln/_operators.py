@@ -1,0 +1,165 @@
+"""The torch operators, with their rules for shapes and gradients."""
+
+from typing import Any
+
+import torch
+
+from bitkiln._errors import Error
+from bitkiln._layout import Layout
+from bitkiln._native import library, library_path
+
+# Rows of the identity that one step of a GPU's backward pass multiplies.
+_IDENTITY_ROWS = 2048
+
+library()
+torch.ops.load_library(str(library_path("libbitkiln_torch.so")))
+
+linear = torch.ops.bitkiln.linear.default
+# The same without a Python frame, for eager calls. torch.compile cannot trace it.
+linear_untraced = linear._op
+experts = torch.ops.bitkiln.experts.default
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+@torch.library.register_fake("bitkiln::linear")
+def _linear_shape(
+    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: int, settled: bool
+) -> torch.Tensor:
+    facts = Layout.with_id(int(layout))
+    if x.device != packed.device:
+        raise Error(f"x is on {x.device}, but the packed weight is on {packed.device}")
+    if x.ndim == 0 or x.shape[-1] != facts.in_features:
+        raise Error(f"x has shape {list(x.shape)}, but the layer takes [..., {facts.in_features}]")
+    return x.new_empty((*x.shape[:-1], facts.out_features))
+
+
+@torch.library.custom_op("bitkiln::input_gradient", mutates_args=())
+def input_gradient(gradient: torch.Tensor, packed: torch.Tensor, layout: int) -> torch.Tensor:
+    """gradient @ weight. Any rounding of the activations counts as the identity."""
+    facts = Layout.with_id(layout)
+    width = facts.in_features
+    if packed.is_cpu:
+        # In float32, since most CPUs multiply narrower types far more slowly.
+        dense = facts.unpack(packed).dequantize(torch.float32)
+        with torch.autocast("cpu", enabled=False):
+            return (gradient.float() @ dense).to(gradient.dtype).contiguous()
+    # The layer turns rows of the identity into columns of its weight, without leaving the GPU.
+    result = gradient.new_empty((*gradient.shape[:-1], width))
+    for start in range(0, width, _IDENTITY_ROWS):
+        stop = min(start + _IDENTITY_ROWS, width)
+        identity = gradient.new_zeros((stop - start, width))
+        identity.diagonal(start).fill_(1)
+        result[..., start:stop] = gradient @ linear(identity, packed, None, layout, False).T
+    return result
+
+
+@input_gradient.register_fake
+def _input_gradient_shape(
+    gradient: torch.Tensor, packed: torch.Tensor, layout: int
+) -> torch.Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], Layout.with_id(int(layout)).in_features))
+
+
+class DifferentiableLinear(torch.autograd.Function):
+    """A rule on the operator itself would cost every call, even those that need no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        packed: torch.Tensor,
+        bias: torch.Tensor | None,
+        layout: int,
+        settled: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(packed)
+        ctx.layout = layout
+        y: torch.Tensor = linear(x, packed.to(x.device), bias, layout, settled)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for_x = for_bias = None
+        if ctx.needs_input_grad[0]:
+            (packed,) = ctx.saved_tensors
+            for_x = input_gradient(gradient, packed.to(gradient.device), ctx.layout)
+        if ctx.needs_input_grad[2]:
+            for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
+        return for_x, None, for_bias, None, None
+
+
+def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, packed, ctx.layout = inputs
+    ctx.save_for_backward(packed)
+
+
+def _second_gradient(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (packed,) = ctx.saved_tensors
+    return DifferentiableLinear.apply(gradient, packed, None, ctx.layout, False), None, None
+
+
+input_gradient.register_autograd(_second_gradient, setup_context=_keep_weight)
+
+
+@torch.library.register_fake("bitkiln::experts")
+def _experts_shape(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    packed: torch.Tensor,
+    bias: torch.Tensor | None,
+    layout: int,
+    settled: bool,
+) -> torch.Tensor:
+    return x.new_empty((*ids.shape, Layout.with_id(int(layout)).out_features))
+
+
+@torch.library.custom_op("bitkiln::experts_input_gradient", mutates_args=())
+def _routed_gradient(
+    gradient: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor, layout: int
+) -> torch.Tensor:
+    """[M, top_k, N] -> [M, top_k, K]."""
+    facts = Layout.with_id(layout)
+    result = gradient.new_zeros((*ids.shape, facts.in_features))
+    for expert in ids[ids >= 0].unique().tolist():
+        routed, weight = ids == expert, packed[expert, : facts.nbytes].to(gradient.device)
+        result[routed] = input_gradient(gradient[routed], weight, layout)
+    return result
+
+
+@_routed_gradient.register_fake
+def _routed_gradient_shape(
+    gradient: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor, layout: int
+) -> torch.Tensor:
+    return gradient.new_empty((*ids.shape, Layout.with_id(int(layout)).in_features))
+
+
+class DifferentiableExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        packed: torch.Tensor,
+        bias: torch.Tensor | None,
+        layout: int,
+        settled: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(ids, packed)
+        ctx.layout, ctx.rows_are_shared = layout, x.ndim == 2
+        y: torch.Tensor = experts(x, ids, packed.to(x.device), bias, layout, settled)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ids, packed = ctx.saved_tensors
+        for_x = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_x = _routed_gradient(gradient, ids, packed, ctx.layout)
+            for_x = for_x.sum(1) if ctx.rows_are_shared else for_x
+        if ctx.needs_input_grad[3]:
+            sums = gradient.new_zeros((len(packed) + 1, gradient.shape[-1]), dtype=torch.float32)
+            for_bias = sums.index_add(0, ids.flatten() + 1, gradient.flatten(0, 1).float())[1:]
+        return for_x, None, None, for_bias, None, None

@@ -1,0 +1,268 @@
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import is_autocast_enabled, nn
+from torch.compiler import is_compiling
+
+from bitkiln._errors import Error, FormatError, naming
+from bitkiln._layout import Layout, Options
+from bitkiln._views import usable_device
+from bitkiln._weight import Weight
+
+_PICKLE_VERSION = 1
+
+# An attribute of a packed tensor that a call has read, so that nothing still in flight writes it
+# and kernels may fetch it early. Every copy of the tensor starts without it.
+WAS_READ = "_bitkiln_was_read"
+
+Self = TypeVar("Self", bound="PackedModule")
+
+
+def wait_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Ends a GPU's writing, since compiled graphs take the weights for settled from the start."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor
+
+
+def finished_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return wait_for(tensor.to(device, copy=True))
+
+
+class PackedModule(nn.Module):
+    """Moves, saves and copies a module that holds one or more weights in a packed tensor.
+
+    The packed layout may change with any release, so only the weights are ever stored.
+    """
+
+    _is_hf_initialized = True  # keeps Transformers from drawing a random weight
+
+    in_features: int
+    out_features: int
+    packed: torch.Tensor
+    bias: nn.Parameter | None
+    _layout: Layout
+    _options: Options
+    _name: str
+    _dtype: torch.dtype  # only for show, and as explain's default: any input dtype works
+    _offloaded_from: torch.device | None  # the GPU to which each call copies the packed tensor
+    _is_as_loaded: bool  # no other weight has been loaded into it
+
+    def _state_keys(self) -> list[str]:
+        """One for each weight."""
+        raise NotImplementedError
+
+    def _weights(self) -> Iterator[Weight]:
+        """Unpacks each weight, without its bias."""
+        raise NotImplementedError
+
+    def _packing(
+        self, weights: Iterable[Weight], device_type: str, storage: torch.device
+    ) -> tuple[Layout, torch.Tensor]:
+        """The inverse of _weights(), for kernels of `device_type`, in a tensor on `storage`."""
+        raise NotImplementedError
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        """Compiles now what any number of rows will need; otherwise it is done on first use."""
+        self._follow_packed_tensor()
+        with naming(self._name):
+            self._layout.prepare(dtype, self._device)
+
+    @property
+    def nbytes(self) -> int:
+        """All that the module holds, packed."""
+        return self.packed.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+    # Making and moving.
+
+    def _start(
+        self, options: Options, name: str, dtype: torch.dtype, offload: torch.device | None = None
+    ) -> None:
+        nn.Module.__init__(self)
+        self._options, self._name, self._dtype = options, name, dtype
+        self._offloaded_from, self._is_as_loaded = offload, True
+        self.register_buffer("packed", None, persistent=False)
+        self.register_parameter("bias", None)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._offloaded_from or self.packed.device
+
+    def _pack(self, weights: Iterable[Weight], device: torch.device) -> None:
+        storage = device if self._offloaded_from is None else torch.device("cpu")
+        with naming(self._name), torch.inference_mode(False):
+            self._hold(*self._packing(weights, device.type, storage))
+
+    def _repack(self, device: torch.device) -> None:
+        self._pack(self._weights(), device)
+
+    def _hold(self, layout: Layout, packed: torch.Tensor) -> None:
+        self._layout, self.packed = layout, wait_for(packed)
+        self.in_features, self.out_features = layout.in_features, layout.out_features
+
+    def _set_bias(self, bias: torch.Tensor | None) -> None:
+        if bias is not None:
+            with torch.inference_mode(False):
+                self.bias = nn.Parameter(finished_copy(bias, self._device), requires_grad=False)
+
+    def _follow_packed_tensor(self) -> None:
+        """Repacks if something has moved the tensor by itself, as accelerate's hooks do."""
+        if self._device.type not in (self._layout.device_type, "meta"):
+            self._repack(usable_device(self._device))
+
+    def _apply(
+        self: Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> Self:
+        # `fn` may neither cast the packed bytes nor move them to another kind of device, so a probe
+        # finds out what it does.
+        probe = fn(torch.zeros(1, dtype=self._dtype, device=self._device))
+        if probe.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise Error(f"{self._name}: cannot compute in {probe.dtype}")
+        if probe.device != self._device:
+            self._move(probe.device if probe.is_meta else usable_device(probe.device))
+        self._dtype = probe.dtype
+        packed, self._buffers["packed"] = self._buffers["packed"], None
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers["packed"] = packed
+        if packed is not None and probe.is_cpu and probe.is_shared():
+            packed.share_memory_()
+        return self
+
+    def _move(self, device: torch.device) -> None:
+        self._offloaded_from = None
+        if self.packed.is_meta:  # to_empty(); unlike garbage, zeros index nothing out of bounds
+            self.packed = torch.zeros_like(self.packed, device=device)
+        elif device.type in (self._layout.device_type, "meta"):
+            self.packed = finished_copy(self.packed, device)
+        else:
+            self._repack(device)
+
+    # Calling.
+
+    def _call_packed(
+        self, run: Callable[..., torch.Tensor], x: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        """run(x, *rest, settled), with x in autocast's type and any failure under this name."""
+        if is_compiling():
+            resident = self._offloaded_from is None and not hasattr(self, "_hf_hook")
+            return run(self._autocast(x), *rest, resident)
+        self._follow_packed_tensor()
+        with naming(self._name, RuntimeError):
+            if not isinstance(x, torch.Tensor):
+                raise Error(f"x is a {type(x).__name__}, not a torch.Tensor")
+            if x.device != self._device:
+                raise Error(f"x is on {x.device}, but the layer is on {self._device}")
+            y = run(self._autocast(x), *rest, hasattr(self.packed, WAS_READ))
+        if self._offloaded_from is None and type(y) is torch.Tensor and y.numel() > 0:
+            setattr(self.packed, WAS_READ, True)
+        return y
+
+    def _autocast(self, x: torch.Tensor) -> torch.Tensor:
+        if is_autocast_enabled(self._layout.device_type) and x.is_floating_point():
+            return x.to(torch.get_autocast_dtype(self._layout.device_type))
+        return x
+
+    # Saving and copying.
+
+    def _saved_weights(self) -> dict[str, torch.Tensor]:
+        keys = self._state_keys()
+        if self._device.type == "meta":
+            return dict.fromkeys(keys, torch.empty(0, dtype=torch.uint8, device="meta"))
+        return {key: weight.saved() for key, weight in zip(keys, self._weights(), strict=True)}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: saved for key, saved in self._saved_weights().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *other_lists: Any,
+    ) -> None:
+        keys = [prefix + key for key in self._state_keys()]
+        absent = [key for key in keys if key not in state_dict]
+        if not absent:
+            self._load_weights(self._checked_weight(key, state_dict[key]) for key in keys)
+        elif len(absent) < len(keys):
+            raise FormatError(
+                f"{self._name}: the state has some of its weights, but no {absent[0]}"
+            )
+        elif strict:
+            missing_keys.extend(absent)
+        ours = set(keys)
+        rest = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, *other_lists
+        )
+
+    def _checked_weight(self, key: str, saved: torch.Tensor) -> Weight:
+        with naming(key):
+            weight = Weight.from_saved(saved)
+            if weight.shape != (wanted := (self.out_features, self.in_features)):
+                raise FormatError(f"the saved weight is {weight.shape}, but the layer is {wanted}")
+        return weight
+
+    def _load_weights(self, weights: Iterable[Weight]) -> None:
+        if self.packed.is_meta:
+            self._is_as_loaded = False
+            self._pack(weights, torch.device("cpu"))
+            return
+        with torch.inference_mode(False):
+            layout, packed = self._packing(weights, self._device.type, self.packed.device)
+        if layout != self._layout:
+            self._is_as_loaded = False
+            self._hold(layout, packed)
+        elif not torch.equal(packed, self.packed):
+            self._is_as_loaded = False
+            # In place, as nn.Linear does it, so that captured graphs see the new weight.
+            wait_for(self.packed.copy_(packed))
+            vars(self.packed).pop(WAS_READ, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._device.type == "meta":
+            raise Error(f"{self._name}: a layer on the meta device has no weight to pickle")
+        return {
+            "version": _PICKLE_VERSION,
+            "weights": list(self._saved_weights().values()),
+            "bias": self.bias,
+            "probe": torch.zeros(1, dtype=self._dtype, device=self._device),  # obeys map_location
+            "options": dataclasses.asdict(self._options),
+            "name": self._name,
+            "is_as_loaded": self._is_as_loaded,
+            "training": self.training,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _PICKLE_VERSION:
+            raise FormatError(
+                f"this bitkiln reads pickled layers up to version {_PICKLE_VERSION}, "
+                f"but this one has version {state['version']}"
+            )
+        self._start(Options(**state["options"]), state["name"], state["probe"].dtype)
+        self._pack(map(Weight.from_saved, state["weights"]), usable_device(state["probe"].device))
+        self.bias, self.training = state["bias"], state["training"]
+        self._is_as_loaded = state["is_as_loaded"]
+
+    def __copy__(self: Self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        if self.packed is not None and id(self.packed) not in memo:
+            memo[id(self.packed)] = finished_copy(self.packed, self.packed.device)
+        vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return twin

@@ -1,0 +1,141 @@
+"""A quantized matrix and its bias in host memory, whatever the checkpoint's format."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import json
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any
+
+import torch
+
+from bitkiln._errors import Error, FormatError
+from bitkiln._native import Handle, function, library, to_c_text
+from bitkiln._views import View, copy_of, dtype_code, host_view
+
+_Write = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+_Visit = ctypes.CFUNCTYPE(None, c_char_p, POINTER(View))
+
+_from_tensors = function(
+    "bitkiln_weight_from_tensors",
+    *(POINTER(c_char_p), POINTER(View), c_int64, c_char_p, c_char_p),
+    result=c_void_p,
+)
+_from_float = function(
+    "bitkiln_weight_from_float",
+    *(POINTER(View), POINTER(View), c_int32, c_int64, c_int32, c_void_p),
+    result=c_void_p,
+)
+_dequantize = function("bitkiln_weight_dequantize", c_void_p, POINTER(View), c_void_p)
+_shard = function(
+    "bitkiln_weight_shard", c_void_p, c_int32, c_int64, c_int64, c_void_p, result=c_void_p
+)
+_concat = function("bitkiln_weight_concat", POINTER(c_void_p), c_int64, result=c_void_p)
+_save = function("bitkiln_weight_save", c_void_p, _Write, c_void_p)
+_load = function("bitkiln_weight_load", c_void_p, c_int64, result=c_void_p)
+_bias = function("bitkiln_private_weight_bias", c_void_p, result=View)
+_with_bias = function("bitkiln_private_weight_with_bias", c_void_p, POINTER(View), result=c_void_p)
+_gptq_config = function("bitkiln_private_gptq_config", c_int32, c_int64, c_int32, result=c_char_p)
+_gptq_tensors = function("bitkiln_private_gptq_tensors", c_void_p, c_int32, c_int32, _Visit)
+
+
+def gptq_config(bits: int, group_size: int, symmetric: bool) -> dict[str, Any]:
+    """The quantization config of Weight.as_gptq()'s tensors."""
+    return dict(json.loads(_gptq_config(bits, group_size, bool(symmetric))))
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has for the other values that configs hold."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    raise FormatError(f"the quantization config holds {value!r}, which is not JSON")
+
+
+def _bias_view(bias: torch.Tensor | None) -> View | None:
+    return None if bias is None else host_view(bias, "the bias")
+
+
+class Weight(Handle):
+    def __init__(self, pointer: int) -> None:
+        super().__init__(pointer, "bitkiln_weight_free")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        # Sizes are at most 2^24, so ctypes' default result type holds them.
+        out_features: int = library().bitkiln_weight_out_features(self)
+        in_features: int = library().bitkiln_weight_in_features(self)
+        return out_features, in_features
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, torch.Tensor], config: Any, module: str) -> Weight:
+        if not isinstance(tensors, Mapping):
+            raise Error(f"{module}: tensors must map names to tensors, not be a {type(tensors)}")
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        views = [host_view(tensor, f"{module}.{name}") for name, tensor in given.items()]
+        names = (c_char_p * len(views))(*map(to_c_text, given))
+        text = json.dumps(config, default=_plain)
+        return Weight(_from_tensors(names, (View * len(views))(*views), len(views), text, module))
+
+    @staticmethod
+    def from_float(
+        matrix: torch.Tensor, bias: torch.Tensor | None, bits: int, group_size: int, symmetric: bool
+    ) -> Weight:
+        view = host_view(matrix, "the weight")
+        return Weight(_from_float(view, _bias_view(bias), bits, group_size, bool(symmetric), None))
+
+    @staticmethod
+    def from_saved(saved: torch.Tensor) -> Weight:
+        view = host_view(saved, "a saved weight")
+        if saved.dtype != torch.uint8 or saved.ndim != 1:
+            found = f"{saved.dtype} {list(saved.shape)}"
+            raise FormatError(f"a saved weight is a vector of torch.uint8, not {found}")
+        return Weight(_load(view.data, saved.numel()))
+
+    @staticmethod
+    def concat(parts: Sequence[Weight]) -> Weight:
+        pointers = (c_void_p * len(parts))(*(part._as_parameter_ for part in parts))
+        return Weight(_concat(pointers, len(parts)))
+
+    def saved(self) -> torch.Tensor:
+        """The versioned bytes that state dicts and pickles hold."""
+        results: list[torch.Tensor] = []
+
+        def keep(_context: int, data: int, size: int) -> None:
+            results.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+            ctypes.memmove(results[0].data_ptr(), data, size)
+
+        _save(self, _Write(keep), None)
+        if not results:
+            raise Error("out of host memory for a saved weight")
+        return results[0]
+
+    def as_gptq(self, bits: int, symmetric: bool) -> dict[str, torch.Tensor]:
+        """The tensors of a weight that from_float() made with these settings."""
+        tensors: dict[str, torch.Tensor] = {}
+        visit = _Visit(lambda name, view: tensors.update({name.decode(): copy_of(view.contents)}))
+        _gptq_tensors(self, bits, bool(symmetric), visit)
+        return tensors
+
+    def bias(self) -> torch.Tensor | None:
+        view = _bias(self)
+        return copy_of(view) if view.data else None
+
+    def with_bias(self, bias: torch.Tensor | None) -> Weight:
+        return Weight(_with_bias(self, _bias_view(bias)))
+
+    def shard(self, dim: int, start: int, stop: int) -> Weight:
+        return Weight(_shard(self, dim, start, stop, None))
+
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
+        dtype_code(dtype)
+        dense = torch.empty(self.shape, dtype=dtype, device="cpu")
+        _dequantize(self, host_view(dense, "the dense weight"), None)
+        return dense

@@ -1,0 +1,72 @@
+import argparse
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+import bitkiln
+from bitkiln import _machine
+from bitkiln.commands import _model_flags, add_json_flag, positive_integer, print_report
+
+_GPU_DTYPES = ("float16", "bfloat16")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _model_flags.add_arguments(parser)
+    parser.add_argument(
+        "--arch", action="append", help="such as sm_90a; repeatable. Default: this machine's GPUs"
+    )
+    parser.add_argument(
+        "--dtype", action="append", choices=_GPU_DTYPES, help="repeatable. Default: both"
+    )
+    parser.add_argument(
+        "--tp", type=positive_integer, default=1, metavar="N", help="the tensor-parallel ranks"
+    )
+    add_json_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    present = (_machine.device_arch(index) for index in range(_machine.device_count()))
+    architectures = sorted(set(arguments.arch or present))
+    if not architectures:
+        raise bitkiln.Error("this machine has no GPU, so name an architecture: --arch sm_90a")
+
+    # These take seconds to import, which --help should not.
+    import torch
+
+    from bitkiln._layout import Layout, Options
+    from bitkiln.integrations.transformers._outlines import model_outlines, open_checkpoint
+    from bitkiln.integrations.transformers._request import Request, Rounding
+
+    checkpoint = open_checkpoint(arguments.model)
+    settings = _model_flags.rounding(arguments, is_dense=not checkpoint.modules)
+    rounding = None if settings is None else Rounding.parse(settings)
+    options = Options(arguments.activations, arguments.batch_invariant)
+    request = Request(options, arguments.fuse, rounding, ranks=arguments.tp)
+    outlines = tqdm(model_outlines(checkpoint, request), "Reading layers", disable=None)
+    layouts = {Layout.of(weight, "cuda", options) for weight in outlines}
+
+    dtypes = sorted(set(arguments.dtype or _GPU_DTYPES))
+    jobs = [
+        (one, getattr(torch, d), arch) for one in layouts for d in dtypes for arch in architectures
+    ]
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        results = pool.map(lambda job: job[0].warm(*job[1:]), jobs)
+        counts = list(tqdm(results, "Compiling", len(jobs), disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    compiled, cached = (sum(count[column] for count in counts) for column in range(2))
+    report = {
+        "architectures": architectures,
+        "dtypes": dtypes,
+        "layouts": len(layouts),
+        "compiled": compiled,
+        "cached": cached,
+    }
+    text = (
+        f"{len(layouts)} kinds of layer, for {', '.join(architectures)} in {' and '.join(dtypes)}: "
+        f"compiled {compiled} kernels, and found {cached} in the cache"
+    )
+    print_report(arguments, report, text)

@@ -1,0 +1,165 @@
+"""The pieces in which a model is loaded: a layer, layers that are fused, or a stack of experts."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitkiln._checkpoint import Checkpoint
+from bitkiln._errors import Error, FormatError
+from bitkiln._experts import Experts
+from bitkiln._fusion import fuse
+from bitkiln._layout import Options
+from bitkiln._linear import Linear
+from bitkiln._weight import Weight
+from bitkiln.integrations.transformers._modules import PackedExperts
+from bitkiln.integrations.transformers._sources import EXPERT, Source
+
+# Siblings that take the same input.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    options: Options
+    dtype: torch.dtype
+    offload: bool
+
+
+class Unit(abc.ABC):
+    sources: list[Source]
+
+    @abc.abstractmethod
+    def sources_by_module(self) -> dict[str, list[Source]]:
+        """The model's modules that this replaces."""
+
+    @abc.abstractmethod
+    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
+        """Their replacements."""
+
+    @abc.abstractmethod
+    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
+        """A weight of each layout that build() would pack, without reading any codes."""
+
+
+def _concatenation(weights: list[Weight]) -> Weight | None:
+    """None if the parts differ in their settings, or in what they do to their input."""
+    try:
+        return Weight.concat(weights) if len(weights) > 1 else None
+    except Error:
+        return None
+
+
+class LinearUnit(Unit):
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources = sources
+
+    def sources_by_module(self) -> dict[str, list[Source]]:
+        return {source.name: [source] for source in self.sources}
+
+    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
+        weights = {source.name: source.read(checkpoint) for source in self.sources}
+        device, options, dtype, offload = vars(placement).values()
+        if (whole := _concatenation(list(weights.values()))) is not None:
+            return list(fuse(whole, weights, device, options, dtype, offload))
+        return [Linear._of(w, device, options, name, dtype, offload) for name, w in weights.items()]
+
+    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
+        weights = [source.read(checkpoint, without_codes=True) for source in self.sources]
+        return weights if (whole := _concatenation(weights)) is None else [whole]
+
+
+class ExpertsUnit(Unit):
+    def __init__(self, name: str, original: Any, sources: list[Source]) -> None:
+        self.name, self.sources, self._original = name, sources, original
+        self._by_name = {source.name: source for source in sources}
+        self._count = len(original.down_proj)
+        is_joined = f"{name}.0.gate_up_proj" in self._by_name
+        self._inner_roles = ("gate_up_proj",) if is_joined else ("gate_proj", "up_proj")
+        wanted = {
+            f"{name}.{index}.{role}"
+            for index in range(self._count)
+            for role in (*self._inner_roles, "down_proj")
+        }
+        if absent := wanted - set(self._by_name):
+            raise FormatError(
+                f"{name} has quantized experts, but the checkpoint has no quantized {min(absent)}"
+            )
+        if extra := set(self._by_name) - wanted:
+            raise FormatError(f"the model has {self._count} experts, and no place for {min(extra)}")
+
+    def sources_by_module(self) -> dict[str, list[Source]]:
+        return {self.name: self.sources}
+
+    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
+        device, options, dtype, offload = vars(placement).values()
+
+        def stack(roles: tuple[str, ...]) -> Experts:
+            weights = (self._read(checkpoint, index, roles) for index in range(self._count))
+            name = f"{self.name}.{'+'.join(roles)}"
+            return Experts._of(weights, self._count, device, options, name, dtype, offload)
+
+        *inner, down = map(stack, self._roles_by_stack(checkpoint))
+        return [PackedExperts(self._original, inner, down, len(self._inner_roles) > 1)]
+
+    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
+        return [
+            self._read(checkpoint, 0, roles, True) for roles in self._roles_by_stack(checkpoint)
+        ]
+
+    def _parts(
+        self, checkpoint: Checkpoint, index: int, roles: tuple[str, ...], without_codes: bool
+    ) -> list[Weight]:
+        sources = (self._by_name[f"{self.name}.{index}.{role}"] for role in roles)
+        return [source.read(checkpoint, without_codes) for source in sources]
+
+    def _read(
+        self,
+        checkpoint: Checkpoint,
+        index: int,
+        roles: tuple[str, ...],
+        without_codes: bool = False,
+    ) -> Weight:
+        parts = self._parts(checkpoint, index, roles, without_codes)
+        return parts[0] if len(parts) == 1 else Weight.concat(parts)
+
+    def _roles_by_stack(self, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
+        """Gate and up share a stack, if they can be concatenated in every expert."""
+        roles = self._inner_roles
+        is_rounded = self.sources[0].rounding is not None
+        pairs = (self._parts(checkpoint, index, roles, True) for index in range(self._count))
+        if len(roles) == 1 or is_rounded or all(map(_concatenation, pairs)):
+            return [roles, ("down_proj",)]
+        return [(role,) for role in (*roles, "down_proj")]
+
+
+def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator[Unit]:
+    modules = dict(model.named_modules())
+    stacks: dict[str, list[Source]] = collections.defaultdict(list)
+    linears: dict[str, Source] = {}
+    for source in sources:
+        if source.name not in modules and (expert := EXPERT.fullmatch(source.name)):
+            stacks[expert["stack"]].append(source)
+        else:
+            linears[source.name] = source
+
+    for parent, leaves in itertools.product(modules, _FUSED if should_fuse else ()):
+        names = [f"{parent}.{leaf}" for leaf in leaves]
+        if all(name in linears for name in names) and _share_an_input(model, parent):
+            yield LinearUnit([linears.pop(name) for name in names])
+    yield from (LinearUnit([source]) for source in linears.values())
+    yield from (ExpertsUnit(name, modules[name], members) for name, members in stacks.items())
+
+
+def _share_an_input(model: Any, parent: str) -> bool:
+    """Not in attention from one sequence to another."""
+    described = f"{parent} {type(model.get_submodule(parent)).__name__}".lower()
+    return not model.config.is_encoder_decoder and "cross" not in described

@@ -1,0 +1,116 @@
+import ctypes
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import bitkiln
+from bitkiln import _machine, _native
+from bitkiln.commands import main
+from layers import gptq
+from models import load_dense, write_dense, write_pair, write_tokenizer
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("flags", "prompt"), [([], [1, 7, 8, 3]), (["--raw"], [7, 8])])
+def test_generate_streams_the_twins_text(tmp_path, run, flags, prompt):
+    quantized, twin = write_pair(tmp_path)
+    write_tokenizer(quantized)
+    tokens = load_dense(twin).generate(torch.tensor([prompt]), max_new_tokens=6)[0, len(prompt) :]
+    status, out, err = run(
+        "generate", quantized, "--prompt", "w7 w8", "--max-new-tokens", 6, "--device", "cpu", *flags
+    )
+    assert (status, out.split()) == (0, [f"w{token}" for token in tokens.tolist() if token != 2])
+    assert "tokens/s" in err
+
+
+def test_generate_rounds_a_dense_model(tmp_path, run, device):
+    write_tokenizer(write_dense(tmp_path, eos_token_id=None))
+    words = ["generate", tmp_path, "--prompt", "w7", "--max-new-tokens", 9, "--device", device]
+    status, out, err = run(*words, "--json", "--temperature", 1, "--seed", 3)
+    report = json.loads(out)
+    assert (status, report["prompt_tokens"], report["new_tokens"]) == (0, 3, 9)
+    assert "rounding it to 4 bits" in err
+    again = json.loads(run(*words, "--json", "--temperature", 1, "--seed", 3)[1])
+    assert again["text"] == report["text"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", "", "--raw"], "empty"),
+        (["--prompt", "w5 " * 3000], "limit is 2048"),
+        (["--prompt", "w5", "--top-p", "0"], "--top-p"),
+        (["--prompt", "w5", "--device", "tpu"], "tpu"),
+        (["--prompt", "w5", "--bits", "11"], "11"),
+    ],
+)
+def test_generate_fails_with_one_message(tmp_path, run, flags, message):
+    write_tokenizer(write_dense(tmp_path))
+    status, out, err = run("generate", tmp_path, *flags)
+    assert (status, out) == (1, "")
+    assert message in err.splitlines()[-1]
+
+
+def warm(run, *words):
+    status, out, err = run("warm", *words, "--dtype", "float16", "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+@pytest.fixture
+def model_and_cache(tmp_path, monkeypatch):
+    _machine.offer_nvrtc_of_wheels()
+    try:
+        _machine.nvrtc_version(0)
+    except bitkiln.Error as error:
+        pytest.skip(str(error))
+    monkeypatch.setenv("BITKILN_CACHE_DIR", str(tmp_path / "cache"))
+    return write_pair(tmp_path, make=lambda name, k, n: None if "attn" in name else gptq(k, n))[0]
+
+
+def test_warm_needs_no_gpu(model_and_cache, run):
+    first = warm(run, model_and_cache, "--arch", "sm_90a", "--tp", 2)
+    assert (first["layouts"], first["compiled"] > 0) == (2, True)
+    second = warm(run, model_and_cache, "--arch", "sm_90a", "--tp", 2)
+    assert (second["compiled"], second["cached"]) == (0, first["compiled"] + first["cached"])
+    status, _, err = run("warm", model_and_cache, "--arch", "pentium")
+    assert (status, "pentium" in err) == (1, True)
+
+
+_SERVE = """
+import sys, torch, bitkiln
+mlp = bitkiln.from_pretrained(sys.argv[1], device_map="cuda", dtype=torch.float16).model.layers[0].mlp
+for rows in (*range(1, 300), 511, 1024, 3000, 8192):
+    assert mlp(torch.ones(rows, 128, device="cuda").half()).isfinite().all()
+"""
+
+
+def test_a_warmed_cache_serves_any_number_of_rows(model_and_cache, run, gpu):
+    warm(run, model_and_cache)
+    command = [sys.executable, "-c", _SERVE, model_and_cache]
+    subprocess.run(command, env=os.environ | {"BITKILN_CACHE_ONLY": "1"}, check=True)
+
+
+def test_doctor(run):
+    status, out, _ = run("doctor", "--json")
+    report = json.loads(out)
+    assert (status, report["cpu"]["status"]) == (0, "ok")
+    assert ("cuda:0" in report) == torch.cuda.is_available()
+
+
+def test_the_library_has_the_packages_version():
+    version = _native.library()["bitkiln_version"]
+    version.restype = ctypes.c_char_p
+    assert version().decode() == bitkiln.__version__

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+import bitkiln
+from bitkiln._generation import Sampler, generate
+from models import PROMPT, placement, write_dense, write_pair
+
+
+def tokens_of(model, count=70, sampler=None, **keywords):
+    notices = []
+    steps = generate(model, PROMPT, count, sampler or Sampler(), notify=notices.append, **keywords)
+    return torch.tensor(list(steps)).T, notices
+
+
+def assert_greedy(model, tokens):
+    """Each token is the likeliest, or as near to it as rounding allows, given those before it."""
+    with torch.no_grad():
+        text = torch.cat([PROMPT, tokens], 1).to(model.device)
+        scores = model(text[:, :-1]).logits[:, PROMPT.shape[1] - 1 :].float().cpu()
+    chosen = scores.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+    assert (scores.amax(-1) - chosen).max() <= (1e-3 if model.dtype == torch.float32 else 5e-2)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2"])
+def test_greedy_tokens(tmp_path, device, family, static):
+    model = bitkiln.from_pretrained(write_pair(tmp_path, family)[0], **placement(device))
+    tokens, notices = tokens_of(model, static=static)
+    assert (tokens.shape, notices) == ((2, 70), [])
+    assert_greedy(model, tokens)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_few_tokens(tmp_path, device, count):
+    model = bitkiln.from_pretrained(write_pair(tmp_path)[0], **placement(device))
+    tokens, _ = tokens_of(model, count, static=True)
+    assert tokens.shape == (2, count)
+    assert_greedy(model, tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [("mistral", {"sliding_window": 8}, "whole text"), ("mixtral", {}, "experts")],
+)
+def test_says_why_it_runs_eagerly(tmp_path, family, settings, reason):
+    model = bitkiln.from_pretrained(write_dense(tmp_path, family, **settings), quantize={})
+    tokens, (notice,) = tokens_of(model, 12, static=True)
+    assert reason in notice
+    assert_greedy(model, tokens)
+
+
+def test_sampling_draws_anew_at_each_step(tmp_path, device):
+    model = bitkiln.from_pretrained(write_pair(tmp_path)[0], **placement(device))
+    tokens, _ = tokens_of(model, sampler=Sampler(temperature=100), static=True)
+    assert len(tokens[0].unique()) > 35
+
+
+def test_sampler_follows_the_odds_within_top_p():
+    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, 4)
+    shares = Sampler(1.0, top_p=0.9)(logits).flatten().bincount(minlength=4) / 20_000
+    assert shares.tolist() == pytest.approx([0.15 / 0.95, 0.5 / 0.95, 0, 0.3 / 0.95], abs=0.015)
