@@ -63,7 +63,7 @@ struct Case {
 };
 
 // Plans that differ from `base` in one thing that the planner sets by rule.
-std::vector<Trial> variations_of(const Problem& problem, const Plan& base) {
+std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int rows) {
   std::vector<Trial> trials;
   const auto vary = [&](const std::string& change, auto edit) {
     Plan plan = base;
@@ -80,18 +80,17 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base) {
   const KernelShape& shape = base.shape;
   const int stride = shape.teams / shape.stage_blocks;
   vary("same", [](Plan&, KernelShape&) {});
-  for (const int window : {0, 2, 3, 4, 5, 6, 8, 12}) {
-    vary(text("window={}", window), [&](Plan& p, KernelShape&) { p.window = window; });
+  for (const int step : {-2, -1, 1, 2}) {
+    vary(text("window{:+}", step), [&](Plan& p, KernelShape&) { p.window += step; });
   }
-  for (const int step : {-2, -1, 2, 6}) {
+  for (const int step : {-1, 2}) {
     vary(text("x_stages{:+}", step), [&](Plan&, KernelShape& s) { s.x_stages += step * stride; });
-    vary(text("weight_stages{:+}", step), [&](Plan& p, KernelShape& s) {
-      s.weight_stages += step * stride;
-      if (p.window > 0) p.window = std::min(p.window + step * stride, s.weight_stages);
-    });
+    vary(text("weight_stages{:+}", step),
+         [&](Plan&, KernelShape& s) { s.weight_stages += step * stride; });
   }
   for (const Scaling scaling : {Scaling::kSums, Scaling::kWeights, Scaling::kFolded}) {
     if (scaling == shape.scaling ||
+        (scaling == Scaling::kFolded && !problem.format.segments[0].can_fold()) ||
         (scaling == Scaling::kSums && (shape.engine == Engine::kWarpgroups || shape.rows > 32)))
       continue;
     vary(text("scaling={}", static_cast<int>(scaling)),
@@ -99,25 +98,15 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base) {
   }
   if (shape.engine == Engine::kWarpgroups) {
     vary("batch/2", [](Plan&, KernelShape& s) { s.batch_steps /= 2; });
-  } else if (shape.stage_blocks % 2 == 0) {
-    vary("stage/2", [&](Plan& p, KernelShape& s) {
-      s.stage_blocks /= 2;
-      cuda::fit_rings(problem, p);
-    });
   }
-  if (shape.persistent()) {
-    for (const int delay : {500, 1500, 3000}) {
-      vary(text("stagger={}", delay), [&](Plan& p, KernelShape&) { p.stagger_ns = delay; });
+  if (shape.on_hopper() && rows <= shape.rows) {
+    const int block_bytes = problem.strips * problem.format.largest_record() / base.channel_tiles;
+    for (const int kib : {0, 8, 16, 24, 32, 48, 64}) {
+      vary(text("head={}K", kib),
+           [&](Plan& p, KernelShape&) { p.head_start = cuda::pieces(kib * 1024, block_bytes); });
     }
-    for (const int band : {4, 8, 32})
-      vary(text("band={}", band), [&](Plan& p, KernelShape&) { p.band = band; });
-  } else if (shape.on_hopper()) {
-    for (const int stages : {1, 3, 6}) {
-      vary(text("head={}", stages),
-           [&](Plan& p, KernelShape&) { p.head_start = stages * shape.teams; });
-    }
-    vary("shared_sm", [](Plan& p, KernelShape&) { p.whole_sm = false; });
   }
+  if (!shape.persistent()) vary("shared_sm", [](Plan& p, KernelShape&) { p.whole_sm = false; });
   return trials;
 }
 
@@ -133,15 +122,16 @@ void time_waiting(std::vector<Case>& cases, const Stopwatch& stopwatch, int roun
       trial.timing = each.layer->time(stopwatch, trial.plan, each.rows);
       const Plan& plan = trial.plan;
       const KernelShape& s = plan.shape;
-      std::puts(text("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{:.2f},{:."
-                     "2f},{:.1e}",
-                     problem.blocks, problem.strips, problem.format.largest_record(), each.rows,
-                     round, trial.change, static_cast<int>(s.engine), static_cast<int>(s.scaling),
-                     s.rows, s.warp_strips, s.team_warps, s.teams, s.cluster, s.stage_blocks,
-                     s.weight_stages, s.x_stages, s.batch_steps, plan.channel_tiles, plan.granule,
-                     plan.window, cuda::estimated_microseconds(problem, plan, each.rows),
-                     trial.timing.alone, trial.timing.overlapped, trial.timing.error)
-                    .c_str());
+      std::puts(
+          text("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{:.2f},{:."
+               "2f},{:.1e}",
+               problem.blocks, problem.strips, problem.format.largest_record(), each.rows, round,
+               trial.change, static_cast<int>(s.engine), static_cast<int>(s.scaling), s.rows,
+               s.warp_strips, s.team_warps, s.teams, s.cluster, s.stage_blocks, s.weight_stages,
+               s.x_stages, s.batch_steps, static_cast<int>(s.stages_outputs), plan.channel_tiles,
+               plan.granule, plan.window, cuda::estimated_microseconds(problem, plan, each.rows),
+               trial.timing.alone, trial.timing.overlapped, trial.timing.error)
+              .c_str());
       each.timed.push_back(trial);
     }
     std::fflush(stdout);
@@ -179,14 +169,16 @@ void tune(const Settings& settings) {
   std::puts(
       "blocks,strips,record,m,round,change,engine,scaling,rows,warp_strips,team_warps,teams,"
       "cluster,"
-      "stage_blocks,weight_stages,x_stages,batch_steps,channel_tiles,granule,window,estimate,alone,"
+      "stage_blocks,weight_stages,x_stages,batch_steps,staged,channel_tiles,granule,window,"
+      "estimate,alone,"
       "overlapped,error");
   time_waiting(cases, stopwatch, 0);
   for (int round = 1; round <= settings.number("rounds"); ++round) {
     for (Case& each : cases) {
       for (int i = 0; i < std::min<int64_t>(settings.number("varied"), std::ssize(each.timed));
            ++i) {
-        for (const Trial& trial : variations_of(each.layer->problem(), each.timed[i].plan)) {
+        for (const Trial& trial :
+             variations_of(each.layer->problem(), each.timed[i].plan, each.rows)) {
           each.waiting.push_back(trial);
         }
       }

@@ -13,7 +13,9 @@ namespace bitkiln::tune {
 namespace {
 
 constexpr int64_t kDistinctRows = 5;
-constexpr int64_t kRotatedBytes = 210'000'000;
+// Many times L2, or a cache policy that keeps a few MB of each copy would pass for a gain.
+constexpr int64_t kRotatedBytes = 1'000'000'000;
+constexpr int64_t kMostCopies = 200;
 constexpr double kGraphMicroseconds = 300;
 
 }  // namespace
@@ -36,11 +38,12 @@ TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool 
   Tensor packed = Tensor::zeros(DType::kU8, {blueprint_.matrix_offset + matrix_.bytes()});
   std::copy_n(lowered.side_tables.data(), blueprint_.matrix_offset, packed.mutable_data());
   matrix_.pack(lowered.matrix, packed.mutable_data() + blueprint_.matrix_offset, own_threads());
-  copies_.resize(std::max<int64_t>(2, ceil_div(kRotatedBytes, packed.bytes())));
-  for (cuda::DeviceMemory& copy : copies_) {
-    copy = cuda::allocate(0, packed.bytes());
-    cuda::copy_to_device(0, copy.get(), packed.data(), packed.bytes());
-  }
+  copies_.resize(std::clamp<int64_t>(ceil_div(kRotatedBytes, packed.bytes()), 2, kMostCopies));
+  const cuda::DriverFunction<void*, const void*, size_t> duplicate("cuMemcpyDtoD_v2");
+  for (cuda::DeviceMemory& copy : copies_) copy = cuda::allocate(0, packed.bytes());
+  cuda::copy_to_device(0, copies_[0].get(), packed.data(), packed.bytes());
+  for (size_t i = 1; i < copies_.size(); ++i)
+    duplicate(copies_[i].get(), copies_[0].get(), packed.bytes());
 
   const Tensor distinct = testing::random_normal(dtype, {kDistinctRows, weight.in_features});
   expected_ = reference_multiply(weight, distinct, own_threads());
@@ -70,11 +73,11 @@ Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int 
   // Calls this long are bound by arithmetic, and would reach the power limit if run back to back.
   const bool heavy = estimate > kGraphMicroseconds / 2 && rows > 64;
   const auto copies = static_cast<int>(copies_.size());
-  const int calls =
-      heavy ? 2 : cuda::aligned(1 + static_cast<int>(kGraphMicroseconds / estimate), copies);
+  const int enough = 1 + static_cast<int>(kGraphMicroseconds / estimate);
+  const int calls = heavy ? 2 : rows > 64 ? std::max(enough, copies / 4) : std::max(enough, copies);
   const auto run = [&](bool overlap) {
     std::this_thread::sleep_for(
-        std::chrono::microseconds(rows > 64 ? static_cast<int>(12 * calls * estimate) : 0));
+        std::chrono::microseconds(rows > 64 ? static_cast<int>(8 * calls * estimate) : 0));
     return stopwatch.microseconds_per_call(calls, [&](int call, void* stream) {
       cuda::MultiplyArguments arguments =
           cuda::weight_arguments(blueprint_, matrix_, copies_[call % copies].get());

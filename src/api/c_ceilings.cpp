@@ -2,6 +2,7 @@
 
 #include "api/boundary.hpp"
 #include "cpu/ceilings.hpp"
+#include "cuda/read_floor.hpp"
 
 using namespace bitkiln;
 
@@ -21,4 +22,10 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_cpu_ceilings(int64_t bytes, int32
              cpu::read_bandwidth(kernels, bytes, threads) / 1e9, peaks),
         ceilings);
   });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_gpu_read(const void* bytes, int64_t count,
+                                                        void* sink, int32_t blocks_per_sm,
+                                                        int32_t device, void* stream) {
+  return api::guard([&] { cuda::launch_read(bytes, count, sink, blocks_per_sm, device, stream); });
 }

@@ -7,6 +7,7 @@ set(device_code
   cuda/kernels/multiply.cuh
   cuda/kernels/pairs.cuh
   cuda/kernels/ptx.cuh
+  cuda/kernels/read_floor.cuh
   cuda/kernels/real_array.cuh
   cuda/kernels/record.hpp
   cuda/kernels/reduce.cuh
@@ -36,6 +37,7 @@ bitkiln_component(cuda
     packing.cpp
     plan.cpp
     planner.cpp
+    read_floor.cpp
     row_steps.cpp
     ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp
   PUBLIC bitkiln_core bitkiln_jit

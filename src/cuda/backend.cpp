@@ -36,10 +36,8 @@ struct Program {
   InputSteps input;
   OutputSteps output;
 
-  Program(const Blueprint& blueprint, const Problem& problem, const LayerOptions& options)
-      : planner(problem, options.batch_invariant),
-        input(blueprint, problem),
-        output(blueprint, problem) {}
+  Program(const Blueprint& blueprint, const Problem& problem)
+      : planner(problem), input(blueprint, problem), output(blueprint, problem) {}
 
   // One for each of the planner's shapes, then the input's and the output's.
   std::vector<KernelSource> sources() const {
@@ -123,7 +121,10 @@ class CudaBackend final : public Backend {
       fail("{} is {}; the kernels need sm_{} or later", device.name, device.arch(),
            kOldestCapability);
     }
-    return problem_of(blueprint_, matrix_, activation_type(dtype), device, portable_is_forced());
+    Problem problem =
+        problem_of(blueprint_, matrix_, activation_type(dtype), device, portable_is_forced());
+    problem.batch_invariant = options_.batch_invariant;
+    return problem;
   }
 
  private:
@@ -140,7 +141,7 @@ class CudaBackend final : public Backend {
     if (const LoadedProgram* program = known.load(std::memory_order_acquire)) return *program;
     const std::scoped_lock lock(planning_);
     if (known.load() == nullptr) {
-      auto program = std::make_unique<LoadedProgram>(blueprint_, problem_on(gpu, dtype), options_);
+      auto program = std::make_unique<LoadedProgram>(blueprint_, problem_on(gpu, dtype));
       for (KernelSource& source : program->sources()) {
         program->kernels.push_back(&Kernel::of(std::move(source), index));
       }
@@ -217,8 +218,7 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
   const CudaBackend backend(blueprint, options);
   std::vector<KernelSource> sources;
   for (const Device& model : models) {
-    for (KernelSource& source :
-         Program(blueprint, backend.problem_on(model, dtype), options).sources()) {
+    for (KernelSource& source : Program(blueprint, backend.problem_on(model, dtype)).sources()) {
       if (std::ranges::count(sources, source.text, &KernelSource::text) == 0) {
         sources.push_back(std::move(source));
       }

@@ -88,11 +88,12 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       "constexpr RecordFormat kFormats[] = {{{}}};\n"
       "constexpr Real kOperand = Real({});\n"
       "constexpr Real kOutput = Real({});\n"
-      "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, "
+      "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, {}, "
       "{}}};\n",
       formats, number(format.operand), number(format.output), number(shape.engine),
       number(shape.scaling), shape.rows, shape.warp_strips, shape.team_warps, shape.teams,
-      shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps);
+      shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps,
+      shape.stages_outputs);
   const bool wgmma = shape.engine == Engine::kWarpgroups;
   return {
       "bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
@@ -100,6 +101,8 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
 }
 
 KernelSource gather_source() { return {"bitkiln_gather", "gather", specialised("", "gather")}; }
+
+KernelSource read_source() { return {"bitkiln_read", "read", specialised("", "read_floor")}; }
 
 KernelSource transform_source(const RowTransform& steps) {
   const std::string definitions = text(

@@ -27,6 +27,7 @@ struct KernelFormat {
 
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape);
 KernelSource gather_source();
+KernelSource read_source();
 KernelSource transform_source(const RowTransform& steps);
 
 // For people: "wgmma, 128 rows x 256 channels".

@@ -7,22 +7,32 @@
 namespace bitkiln::cuda {
 namespace {
 
-// x as [chunk of 64 columns][row][column], so that one copy fills a stage with swizzled lines.
-// Whatever lies outside x arrives as zeros.
-void encode_x_map(const KernelShape& shape, MultiplyArguments& arguments) {
-  static const DriverFunction<TensorMap*, int, u32, const void*, const u64*, const u64*, const u32*,
-                              const u32*, int, int, int, int>
+// A tensor of 16-bit elements, copied in boxes whose rows are swizzled over their whole length.
+template <size_t kRank>
+void encode_map(TensorMap& map, const void* data, const std::array<i64, kRank>& sizes,
+                const std::array<i64, kRank - 1>& pitches, const std::array<int, kRank>& box) {
+  static const DriverFunction<TensorMap*, int, u32, const void*, const i64*, const i64*, const int*,
+                              const int*, int, int, int, int>
       encode("cuTensorMapEncodeTiled");
   constexpr int kUint16 = 1;
-  constexpr int kSwizzle128 = 3;
-  constexpr int kFetch128 = 2;
-  const std::array<u64, 3> sizes{64, static_cast<u64>(arguments.rows),
-                                 static_cast<u64>(arguments.columns / 64)};
-  const std::array<u64, 2> pitches{static_cast<u64>(arguments.x_pitch), 128};
-  const std::array<u32, 3> box{64, static_cast<u32>(shape.rows), 2U * shape.stage_blocks};
-  const std::array<u32, 3> steps{1, 1, 1};
-  encode(&arguments.x_map, kUint16, 3, arguments.x, sizes.data(), pitches.data(), box.data(),
-         steps.data(), 0, kSwizzle128, kFetch128, 0);
+  constexpr int kFetch128Bytes = 2;
+  constexpr std::array kSteps{1, 1, 1};
+  const int swizzle = box[0] == 16 ? 1 : box[0] == 32 ? 2 : 3;
+  encode(&map, kUint16, kRank, data, sizes.data(), pitches.data(), box.data(), kSteps.data(), 0,
+         swizzle, kFetch128Bytes, 0);
+}
+
+// x is [chunk of 64 columns][row][column], so that one copy fills a stage. Whatever lies outside a
+// tensor is read as zeros, and is not written.
+void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
+  if (shape.x_by_tensor_map()) {
+    encode_map<3>(call.x_map, call.x, {64, call.rows, call.columns / 64}, {call.x_pitch, 128},
+                  {64, shape.rows, 2 * shape.stage_blocks});
+  }
+  if (shape.stages_outputs) {
+    encode_map<2>(call.y_map, call.y, {call.channels, call.rows}, {call.y_pitch},
+                  {shape.warp_strips * kStripChannels, shape.rows});
+  }
 }
 
 }  // namespace
@@ -55,12 +65,14 @@ MultiplyArguments weight_arguments(const Blueprint& blueprint, const PackedMatri
 void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& plan,
                      MultiplyArguments& arguments, const Turn& turn) {
   const KernelShape& shape = plan.shape;
-  if (shape.x_by_tensor_map()) encode_x_map(shape, arguments);
+  encode_maps(shape, arguments);
   const Tiling tiling = plan.tiling(problem.strips, arguments.rows);
   arguments.tiling = tiling;
   arguments.window = plan.window > 0 ? plan.window : std::numeric_limits<int>::max();
-  arguments.stagger_ns = plan.stagger_ns;
-  arguments.head_start = std::min(plan.head_start, arguments.segment_blocks[0] / shape.cluster);
+
+  arguments.head_start =
+      tiling.row_tiles > 1 ? 0
+                           : std::min(plan.head_start, arguments.segment_blocks[0] / shape.cluster);
   arguments.overlaps = turn.overlaps_next;
 
   Launch launch{tiling.channel_tiles * shape.cluster,

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <functional>
+#include <limits>
 #include <utility>
 
 #include "core/error.hpp"
@@ -173,20 +176,41 @@ void for_each_record(const PackedMatrix& packed, const Threads& threads, const V
   });
 }
 
-// The power of two that brings a channel's largest finite scale into [1/2, 1). Squared scales are
-// fp16 values with a factor that the matrix does not hold, and need none.
-float normalizer_of(const Matrix& matrix, int64_t channel) {
-  if (matrix.format.scales == ScaleKind::kSquared) return 1;
+// Of the magnitudes of a channel's scales that are finite and not zero.
+struct ScaleRange {
+  float least = std::numeric_limits<float>::infinity();
+  float most = 0;
+};
+
+ScaleRange scale_range(const Matrix& matrix, int64_t channel) {
+  ScaleRange range;
   const int64_t units = matrix.scales.dim(1);
-  float largest = 0;
   for (int64_t unit = 0; unit < units; ++unit) {
     const float magnitude = std::fabs(matrix.scales.float_at(channel * units + unit));
-    if (std::isfinite(magnitude)) largest = std::max(largest, magnitude);
+    if (magnitude == 0 || !std::isfinite(magnitude)) continue;
+    range = {std::min(range.least, magnitude), std::max(range.most, magnitude)};
   }
-  constexpr int kLimit = 100;  // leaves room in fp32 for the decoder's own factors
-  int exponent = 0;
-  std::frexp(largest, &exponent);
-  return std::ldexp(1.0F, -std::clamp(exponent, -kLimit, kLimit));
+  return range;
+}
+
+// For each channel, the power of two that brings its largest scale into [1/2, 1). Squared scales
+// are fp16 values with a factor that the matrix does not hold, and need none.
+std::vector<float> normalizers_of(const Matrix& matrix, const Threads& threads) {
+  std::vector<float> normalizers(matrix.format.channels, 1.0F);
+  if (matrix.format.scales == ScaleKind::kSquared) return normalizers;
+  std::atomic<bool> foldable = true;
+  threads.for_ranges(matrix.format.channels, 256, [&](int64_t begin, int64_t end) {
+    for (int64_t channel = begin; channel < end; ++channel) {
+      constexpr int kLimit = 100;  // leaves room in fp32 for the decoder's own factors
+      const ScaleRange range = scale_range(matrix, channel);
+      int exponent = 0;
+      std::frexp(range.most, &exponent);
+      normalizers[channel] = std::ldexp(1.0F, -std::clamp(exponent, -kLimit, kLimit));
+      if (range.least * kFoldableScaleRatio < range.most) foldable = false;
+    }
+  });
+  if (!foldable) std::ranges::transform(normalizers, normalizers.begin(), std::negate{});
+  return normalizers;
 }
 
 }  // namespace
@@ -238,12 +262,8 @@ void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& t
     pack_table(place, matrix.zero_points, format.zero_bits(), record + format.zeros_offset());
   });
   if (!matrix.scales) return;
-  threads.for_ranges(format_.channels, 256, [&](int64_t begin, int64_t end) {
-    for (int64_t channel = begin; channel < end; ++channel) {
-      store_float(DType::kF32, bytes + normalizers_offset_, channel,
-                  normalizer_of(matrix, channel));
-    }
-  });
+  const std::vector<float> normalizers = normalizers_of(matrix, threads);
+  std::memcpy(bytes + normalizers_offset_, normalizers.data(), normalizers.size() * sizeof(float));
 }
 
 Matrix PackedMatrix::unpack(const std::byte* bytes, const Threads& threads) const {

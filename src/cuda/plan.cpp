@@ -25,7 +25,8 @@ bool has_registers(const Problem& problem, const KernelShape& shape) {
   }
   const int beyond_four_bits = shape.warp_strips * std::max(0, record_words - 9);
   if (shape.engine == Engine::kWarpgroups) {
-    return shape.needed_registers() + beyond_four_bits <= register_limit(shape);
+    const int slack = shape.borrowed_registers() > 0 ? 4 : 0;
+    return shape.needed_registers() + beyond_four_bits + slack <= register_limit(shape);
   }
   const int sums = 4 * shape.warp_fragments() * (shape.scaling == Scaling::kSums ? 2 : 1);
   return sums + 4 * shape.row_groups() + 12 * shape.warp_strips + beyond_four_bits + 28 <=
@@ -50,10 +51,14 @@ void add_plans(const Problem& problem, const KernelShape& shape, int rows,
                std::vector<Plan>& plans) {
   if (shape.teams * shape.cluster > problem.blocks) return;
   Plan plan{shape};
-  if (shape.engine == Engine::kWarpgroups) {
-    if (!has_registers(problem, plan.shape)) plan.shape.batch_steps = 2;
-  } else if (shape.rows <= 16) {
-    plan.shape.scaling = Scaling::kSums;
+  // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
+  const bool folds = std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold) &&
+                     (shape.rows < 128 || problem.format.operand == Real::kBF16);
+  const bool few_sums = shape.engine != Engine::kWarpgroups && shape.rows <= 16;
+  plan.shape.scaling = few_sums ? Scaling::kSums : folds ? Scaling::kFolded : Scaling::kWeights;
+  if (problem.batch_invariant) plan.shape.scaling = Scaling::kWeights;
+  if (shape.engine == Engine::kWarpgroups && !has_registers(problem, plan.shape)) {
+    plan.shape.batch_steps = 2;
   }
   if (!has_registers(problem, plan.shape) || !fit_rings(problem, plan)) return;
   for (const Plan& tiled : tilings_of(problem, plan, rows)) plans.push_back(tiled);
@@ -81,6 +86,11 @@ void add_warp_plans(const Problem& problem, Engine engine, int rows, std::vector
                 problem,
                 {engine, Scaling::kWeights, height, warp_strips, team_warps, teams, cluster, teams},
                 rows, plans);
+            if (teams % 2 != 0 || problem.format.segments.size() > 1) continue;
+            add_plans(problem,
+                      {engine, Scaling::kWeights, height, warp_strips, team_warps, teams, cluster,
+                       teams / 2},
+                      rows, plans);
           }
         }
       }
@@ -98,6 +108,14 @@ void add_warpgroup_plans(const Problem& problem, int rows, std::vector<Plan>& pl
             add_plans(problem,
                       {Engine::kWarpgroups, Scaling::kWeights, height, warp_strips, 4 * warpgroups,
                        teams, cluster},
+                      rows, plans);
+            if (teams * cluster > 1 || warp_strips > 2 || height < 96) continue;
+            add_plans(problem,
+                      {.engine = Engine::kWarpgroups,
+                       .rows = height,
+                       .warp_strips = warp_strips,
+                       .team_warps = 4 * warpgroups,
+                       .stages_outputs = true},
                       rows, plans);
           }
         }
@@ -122,7 +140,7 @@ bool fit_rings(const Problem& problem, Plan& plan) {
   KernelShape& shape = plan.shape;
   const SharedLayout layout(shape, problem.format.largest_record());
   // Enough to cover DRAM's latency at an SM's share of its bandwidth.
-  constexpr int kBytesInFlight = 36 * 1024;
+  constexpr int kBytesInFlight = 30 * 1024;
   const int stride = shape.teams / shape.stage_blocks;
   const int in_flight = std::max(2, pieces(kBytesInFlight, layout.weight_stage_bytes));
   const int least = std::max(2 * stride, shape.engine == Engine::kWarpgroups ? 3 : 2);
@@ -142,6 +160,7 @@ bool fit_rings(const Problem& problem, Plan& plan) {
     }
   }
   plan.window = in_flight < shape.weight_stages ? in_flight : 0;
+  plan.head_start = shape.teams;
   return true;
 }
 
@@ -156,7 +175,9 @@ std::vector<Plan> tilings_of(const Problem& problem, Plan plan, int rows) {
   // In one wave, more tiles of fewer strips put every SM's bandwidth to use. In several, a tile is
   // quicker only if it leaves whole warpgroups idle.
   const int warps_in_step = shape.engine == Engine::kWarpgroups ? 4 : 1;
-  plan.granule = waves == 1 ? 1 : warps_in_step * shape.warp_strips;
+  plan.granule = waves > 1              ? warps_in_step * shape.warp_strips
+                 : shape.stages_outputs ? shape.warp_strips
+                                        : 1;
   plan.channel_tiles = std::min(filling, pieces(problem.strips, plan.granule));
   std::vector<Plan> plans{plan};
   if (plan.channel_tiles != fewest && shape.rows > 16) {
@@ -173,8 +194,8 @@ std::vector<Plan> candidate_plans(const Problem& problem, int rows) {
     add_warp_plans(problem, Engine::kPortable, rows, plans);
     return plans;
   }
-  if (rows <= 64) add_warp_plans(problem, Engine::kWarps, rows, plans);
-  if (rows > 16) add_warpgroup_plans(problem, rows, plans);
+  if (rows <= 32 && !problem.batch_invariant) add_warp_plans(problem, Engine::kWarps, rows, plans);
+  if (rows > 16 || problem.batch_invariant) add_warpgroup_plans(problem, rows, plans);
   return plans;
 }
 

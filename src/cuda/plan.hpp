@@ -16,6 +16,7 @@ struct Problem {
   int blocks = 0;  // of all segments
   Device device;
   bool portable = false;  // uses none of Hopper's instructions
+  bool batch_invariant = false;
 };
 
 // How one multiplication runs.
@@ -24,9 +25,8 @@ struct Plan {
   int channel_tiles = 1;
   int granule = 1;  // tiles are as equal as multiples of this many strips allow
   int window = 0;   // stages of weights in flight; 0 for as many as fit
-  int band = 16;
-  int stagger_ns = 0;
   int head_start = 0;
+  int band = 8;
   bool whole_sm = true;
 
   Tiling tiling(int strips, int rows) const;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include "core/error.hpp"
@@ -21,41 +21,43 @@ constexpr std::array kManyRows{1152, 1536, 2048, 4096, kMaxLaunchRows};
 // compile.
 constexpr double kGainWorthAKernel = 1.015;
 
-// Two plans of one family add the same numbers in the same order.
-bool same_family(const KernelShape& a, const KernelShape& b) {
-  return a.engine == b.engine && a.scaling == b.scaling && a.teams == b.teams &&
-         a.cluster == b.cluster;
-}
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// Work per row is small next to the weights' traffic at one row, and all there is at many, so the
-// family is the one that loses least at a size between.
-KernelShape invariant_family(const Problem& problem) {
-  const int sms = problem.device.multiprocessors;
-  if (problem.portable) {
-    const int teams = std::clamp(std::min(problem.blocks, 4 * sms / problem.strips), 1, 2);
-    return {.engine = Engine::kPortable, .scaling = Scaling::kWeights, .teams = teams};
+// Plans of one engine and scaling that split K alike add the same numbers in the same order.
+using Split = std::pair<int, int>;
+Split split_of(const Plan& plan) { return {plan.shape.teams, plan.shape.cluster}; }
+
+// The split whose worst case, over few rows and many, is closest to the best split's.
+Split steadiest_split(const Problem& problem) {
+  constexpr std::array kProbes{1, 16, 64, 256, 1024, 4096};
+  std::map<Split, std::vector<double>> costs;
+  std::vector<double> least(kProbes.size(), kNever);
+  for (size_t i = 0; i < kProbes.size(); ++i) {
+    for (const Plan& plan : candidate_plans(problem, kProbes[i])) {
+      const double cost = estimated_microseconds(problem, plan, kProbes[i]);
+      double& own = costs.try_emplace(split_of(plan), kProbes.size(), kNever).first->second[i];
+      own = std::min(own, cost);
+      least[i] = std::min(least[i], cost);
+    }
   }
-  const bool fills_half = pieces(problem.strips, 4) * 2 > sms;
-  return {.engine = Engine::kWarpgroups,
-          .scaling = Scaling::kWeights,
-          .cluster = fills_half || problem.blocks < 2 ? 1 : 2};
-}
-
-std::vector<Plan> invariant_plans(const Problem& problem, int rows) {
-  const KernelShape family = invariant_family(problem);
-  std::vector<Plan> plans = candidate_plans(problem, std::max(rows, 32));
-  std::erase_if(plans, [&](const Plan& plan) { return !same_family(plan.shape, family); });
-  return plans;
+  std::pair<double, Split> best{kNever, {1, 1}};
+  for (const auto& [split, own] : costs) {
+    double worst = 1;
+    for (size_t i = 0; i < kProbes.size(); ++i) worst = std::max(worst, own[i] / least[i]);
+    best = std::min(best, {worst, split});
+  }
+  return best.second;
 }
 
 }  // namespace
 
-Planner::Planner(Problem problem, bool batch_invariant) : problem_(std::move(problem)) {
+Planner::Planner(Problem problem) : problem_(std::move(problem)) {
+  const Split fixed_split = problem_.batch_invariant ? steadiest_split(problem_) : Split{};
   const auto plan_for = [&](int rows) {
     Choice best;
-    double least = std::numeric_limits<double>::infinity();
-    for (const Plan& plan :
-         batch_invariant ? invariant_plans(problem_, rows) : candidate_plans(problem_, rows)) {
+    double least = kNever;
+    for (const Plan& plan : candidate_plans(problem_, rows)) {
+      if (problem_.batch_invariant && split_of(plan) != fixed_split) continue;
       const size_t index = std::ranges::find(shapes_, plan.shape) - shapes_.begin();
       const double cost = estimated_microseconds(problem_, plan, rows) *
                           (index == shapes_.size() ? kGainWorthAKernel : 1);
@@ -63,7 +65,7 @@ Planner::Planner(Problem problem, bool batch_invariant) : problem_(std::move(pro
       least = cost;
       best = {plan, index};
     }
-    if (std::isinf(least)) {
+    if (least == kNever) {
       fail("no kernel for {} rows fits the {} bytes of shared memory of {}", rows,
            problem_.device.shared_memory, problem_.device.name);
     }
@@ -83,7 +85,7 @@ Planner::Choice Planner::choose(int rows) const {
   if (rows <= kSizes.back())
     return by_size_[std::ranges::lower_bound(kSizes, rows) - kSizes.begin()];
   Choice best;
-  double least = std::numeric_limits<double>::infinity();
+  double least = kNever;
   for (const Choice& choice : for_many_rows_) {
     for (const Plan& plan : tilings_of(problem_, choice.plan, rows)) {
       const double cost = estimated_microseconds(problem_, plan, rows);

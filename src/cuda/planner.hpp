@@ -12,7 +12,7 @@ constexpr int kMaxLaunchRows = 32768;
 // A layer's plan for any number of rows, from a closed set of kernel shapes.
 class Planner {
  public:
-  Planner(Problem problem, bool batch_invariant);
+  explicit Planner(Problem problem);
 
   struct Choice {
     Plan plan;

@@ -139,7 +139,7 @@ OutputSteps::OutputSteps(const Blueprint& blueprint, const Problem& problem)
 }
 
 bool OutputSteps::can_skip(const Call& call) const {
-  return !transforms_ && blueprint_.out_features() % 4 == 0 && is_aligned(call.y, 8);
+  return !transforms_ && blueprint_.out_features() % 8 == 0 && is_aligned(call.y, 16);
 }
 
 void OutputSteps::launch(const Kernel& kernel, const Call& call, const void* staged,

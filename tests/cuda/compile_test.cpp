@@ -36,7 +36,7 @@ class Compiles : public ::testing::TestWithParam<const char*> {
 
   // Every kernel that a layer of this size may run, or those for few and for many rows.
   static void expect_kernels_clean(const Problem& problem, bool all) {
-    const Planner planner(problem, false);
+    const Planner planner(problem);
     const std::vector<KernelShape> shapes =
         all ? planner.shapes()
             : std::vector{planner.choose(1).plan.shape, planner.choose(4096).plan.shape};

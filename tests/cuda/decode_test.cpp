@@ -54,6 +54,7 @@ void expect_decodes(const Weight& weight, float tolerance) {
                    lowered.blueprint.unit_factors.in(lowered.side_tables.data())};
     for (int row = 0; row < 2 && Decode::kScalesWeights; ++row) {
       decoder.normalizers[row] =
+          Decode::kNormalizerLift *
           load_float(DType::kF32, &bytes[packed.normalizers_offset()], lane / 4 + 8 * row);
     }
     for (int step = 0; step < kBlockSteps; ++step) {

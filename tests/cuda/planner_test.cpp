@@ -39,10 +39,11 @@ TEST(Planner, CoversAnyLayerWithAFewKernelsThatFit) {
     const Weight like =
         testing::random_weight({256, 16, 1 + trial % 8, 16 << trial % 4, trial % 3 == 0});
     const char* arch = trial % 5 == 0 ? "sm_86" : trial % 5 == 1 ? "sm_80" : "sm_90a";
-    const Problem problem = testing::problem_like(like, spread_up_to(16), spread_up_to(18), arch);
+    Problem problem = testing::problem_like(like, spread_up_to(16), spread_up_to(18), arch);
     SCOPED_TRACE(::testing::Message()
                  << arch << ": " << problem.blocks << " blocks, " << problem.strips << " strips");
-    const Planner planner(problem, trial % 7 == 0);
+    problem.batch_invariant = trial % 7 == 0;
+    const Planner planner(problem);
     EXPECT_LE(planner.shapes().size(), 16);
     for (int i = 0; i < 20; ++i) expect_sound(problem, planner, spread_up_to(15));
   }

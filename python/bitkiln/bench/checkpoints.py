@@ -1,7 +1,7 @@
 """One layer of random weights in each format, as a checkpoint would hold it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -27,8 +27,15 @@ def _scales(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
     return ((torch.rand(shape) + 0.5) / 256).bfloat16().to(dtype)
 
 
-def gptq(k: int, n: int, bits: int = 4, symmetric: bool = False, act_order: bool = False) -> Stored:
-    groups = k // GROUP_SIZE
+def gptq(
+    k: int,
+    n: int,
+    bits: int = 4,
+    symmetric: bool = False,
+    act_order: bool = False,
+    group_size: int = GROUP_SIZE,
+) -> Stored:
+    groups = -(-k // group_size)
     zeros = _words(groups, n * bits // 32)
     if symmetric:
         zeros.fill_(sum(1 << top for top in range(bits - 1, 32, bits)) - 2**32)
@@ -36,10 +43,10 @@ def gptq(k: int, n: int, bits: int = 4, symmetric: bool = False, act_order: bool
         "qweight": _words(k * bits // 32, n),
         "qzeros": zeros,
         "scales": _scales(groups, n),
-        "g_idx": (torch.randperm(k) if act_order else torch.arange(k)).int() // GROUP_SIZE,
+        "g_idx": (torch.randperm(k) if act_order else torch.arange(k)).int() // group_size,
     }
     config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": bits}
-    return tensors, {**config, "group_size": GROUP_SIZE, "sym": symmetric, "desc_act": act_order}
+    return tensors, {**config, "group_size": group_size, "sym": symmetric, "desc_act": act_order}
 
 
 def _fp8(k: int, n: int) -> Stored:
@@ -75,8 +82,8 @@ def _qqq(k: int, n: int, grouped: bool) -> Stored:
     return tensors, {"quant_method": "qqq", "bits": 4, "group_size": GROUP_SIZE if grouped else -1}
 
 
-def _exl3(k: int, n: int) -> Stored:
-    trellis = _words(k // 16, n // 16, 32).view(torch.int16)
+def _exl3(k: int, n: int, bits: int = 4) -> Stored:
+    trellis = _words(k // 16, n // 16, 8 * bits).view(torch.int16)
     return {"trellis": trellis, "suh": _scales(k) * 256, "svh": _scales(n)}, {
         "quant_method": "exl3"
     }
@@ -95,15 +102,29 @@ FORMATS: dict[str, Callable[[int, int], Stored]] = {
 }
 
 
-def check_shapes(shapes: Sequence[tuple[int, int]]) -> None:
+_symmetric = functools.partial(gptq, symmetric=True)
+
+# With the type of x.
+GPU_FORMATS: dict[str, tuple[Callable[[int, int], Stored], torch.dtype]] = {
+    "int4-symmetric": (_symmetric, torch.float16),
+    "int4-symmetric-bf16": (_symmetric, torch.bfloat16),
+    "int4-symmetric-g64": (functools.partial(_symmetric, group_size=64), torch.float16),
+    "int4-symmetric-g32": (functools.partial(_symmetric, group_size=32), torch.float16),
+    "int4-symmetric-act-order": (functools.partial(_symmetric, act_order=True), torch.float16),
+    **{name: (make, torch.float16) for name, make in FORMATS.items()},
+    "exl3-3bit": (functools.partial(_exl3, bits=3), torch.float16),
+}
+
+
+def check_shapes(shapes: Sequence[tuple[int, int]], multiple: int = GROUP_SIZE) -> None:
     for k, n in shapes:
-        if k % GROUP_SIZE or n % GROUP_SIZE:
-            raise Error(f"both sides of a shape must be multiples of {GROUP_SIZE}, unlike {k}x{n}")
+        if k % multiple or n % multiple:
+            raise Error(f"both sides of a shape must be multiples of {multiple}, unlike {k}x{n}")
 
 
-def chosen_formats(names: Sequence[str]) -> list[str]:
+def chosen_formats(names: Sequence[str], known: Collection[str] = FORMATS) -> list[str]:
     """All of them, if none is named."""
     for name in names:
-        if name not in FORMATS:
-            raise Error(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    return list(names or FORMATS)
+        if name not in known:
+            raise Error(f"there is no format {name!r}; choose from {', '.join(known)}")
+    return list(names or known)

@@ -11,8 +11,8 @@ namespace bitkiln::cuda {
 constexpr int kWarpStrips = kShape.warp_strips;
 constexpr int kRowGroups = kShape.row_groups();
 
-template <RecordFormat kFormat>
-using DecoderOf = Decoder<kFormat, kOperand, kShape.scaling>;
+template <RecordFormat kFormat, Scaling kScaling>
+using DecoderOf = Decoder<kFormat, kOperand, kScaling>;
 
 // A math warp's state. Sum 4·g + i of a strip is for channel lane/4 + 8·(i/2) and row
 // 8·g + 2·(lane%4) + i%2.
@@ -67,8 +67,9 @@ struct RecordReader {
     }
   }
 
+  template <class Decode>
   BITKILN_INLINE void read(const Accumulator& warp, const float* unit_factors,
-                           DecoderOf<kFormat> (&decoders)[kWarpStrips]) const {
+                           Decode (&decoders)[kWarpStrips]) const {
     warp.weights.await_filled();
     BITKILN_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip) {
@@ -100,11 +101,9 @@ struct RecordReader {
 };
 
 // One block by mma.sync. `x` has the lane's row addresses for each quarter of the block.
-template <RecordFormat kFormat>
-BITKILN_INLINE void multiply_block(Accumulator& warp,
-                                   const DecoderOf<kFormat> (&decoders)[kWarpStrips],
+template <class Decode>
+BITKILN_INLINE void multiply_block(Accumulator& warp, const Decode (&decoders)[kWarpStrips],
                                    const u32 (&x)[4]) {
-  using Decode = DecoderOf<kFormat>;
   float unit_sums[kWarpStrips][4 * kRowGroups] = {};
   auto& sums = Decode::kScalesSums ? unit_sums : warp.sums;
   u32 rows[kRowGroups][4];
@@ -135,7 +134,7 @@ BITKILN_INLINE void multiply_block(Accumulator& warp,
   }
 }
 
-template <int kIndex>
+template <Scaling kScaling, int kIndex>
 BITKILN_INLINE void accumulate_by_warp(Accumulator& warp, const Share<kIndex>& share, int& block) {
   constexpr RecordFormat kFormat = Share<kIndex>::kFormat;
   const RecordReader<kFormat> reader(warp);
@@ -149,10 +148,10 @@ BITKILN_INLINE void accumulate_by_warp(Accumulator& warp, const Share<kIndex>& s
   }
   BITKILN_ROLLED
   for (; block < share.blocks; block += kShape.teams) {
-    DecoderOf<kFormat> decoders[kWarpStrips];
+    DecoderOf<kFormat, kScaling> decoders[kWarpStrips];
     reader.read(warp, share.unit_factors + block * kFormat.units(), decoders);
     warp.x.await_filled();
-    multiply_block<kFormat>(warp, decoders, x);
+    multiply_block(warp, decoders, x);
     warp.weights.release();
     warp.x.release();
     warp.advance();
@@ -168,7 +167,7 @@ BITKILN_INLINE u64 describe_x(u32 address) {
 }
 
 // One batch of steps is decoded while the tensor cores work on the one before.
-template <int kIndex>
+template <Scaling kScaling, int kIndex>
 BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kIndex>& share,
                                             int& block) {
   constexpr RecordFormat kFormat = Share<kIndex>::kFormat;
@@ -178,7 +177,7 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
   XRing previous_x = warp.x;
   BITKILN_ROLLED
   for (; block < share.blocks; block += kShape.teams) {
-    DecoderOf<kFormat> decoders[kWarpStrips];
+    DecoderOf<kFormat, kScaling> decoders[kWarpStrips];
     reader.read(warp, share.unit_factors + block * kFormat.units(), decoders);
     const u64 x = describe_x(warp.x.start() + warp.x.offset());
     BITKILN_UNROLL
@@ -216,16 +215,16 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
 }
 
 // Adds this warp's team's blocks of `share` to its sums.
-template <int kIndex>
+template <Scaling kScaling, int kIndex>
 BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<kIndex>& share) {
   constexpr bool kWarpgroups = kShape.engine == Engine::kWarpgroups;
   const int first_warp = kWarpgroups ? warp.seat.warp / 4 * 4 : warp.seat.warp;
   int block = warp.seat.team;
   if (first_warp * kWarpStrips < tile.strips) {
     if constexpr (kWarpgroups) {
-      accumulate_by_warpgroup(warp, share, block);
+      accumulate_by_warpgroup<kScaling>(warp, share, block);
     } else {
-      accumulate_by_warp(warp, share, block);
+      accumulate_by_warp<kScaling>(warp, share, block);
     }
   }
   BITKILN_ROLLED

@@ -32,7 +32,8 @@ struct KernelShape {
   int stage_blocks = 1;  // in a stage of either ring; divides `teams`
   int weight_stages = 2;
   int x_stages = 2;
-  int batch_steps = 4;  // between two commits of wgmma
+  int batch_steps = 4;          // between two commits of wgmma
+  bool stages_outputs = false;  // in shared memory, for the copy engine to write
 
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
   // One row comes sooner by cp.async than a tensor map's descriptor does.
@@ -81,7 +82,8 @@ struct SharedLayout {
   int weight_stage_bytes = 0;
   int fragment_bytes = 0;
   int weights = 0;  // x's ring comes first, aligned for its swizzle; teams' sums reuse both rings
-  int inbox = 0;    // the sums that other thread blocks of the cluster send
+  int outputs = 0;
+  int inbox = 0;  // the sums that other thread blocks of the cluster send
   int warp_inbox_bytes = 0;
   int barriers = 0;
   int bytes = 0;
@@ -96,7 +98,8 @@ struct SharedLayout {
     const int rings = weights + shape.weight_stages * weight_stage_bytes;
     const int team_sums =
         shape.teams > 1 ? shape.math_warps() * shape.rounds() * shape.teams * fragment_bytes : 0;
-    inbox = aligned(rings > team_sums ? rings : team_sums, 128);
+    outputs = aligned(rings > team_sums ? rings : team_sums, shape.stages_outputs ? 1024 : 128);
+    inbox = outputs + (shape.stages_outputs ? shape.rows * shape.strips() * kStripChannels * 2 : 0);
     warp_inbox_bytes = (shape.cluster - 1) * pieces(shape.rounds(), shape.cluster) * fragment_bytes;
     barriers = inbox + shape.math_warps() * warp_inbox_bytes;
     bytes = barriers + 8 * (2 * shape.weight_stages + 2 * shape.x_stages + 1);
@@ -122,24 +125,24 @@ struct alignas(64) TensorMap {
 
 struct MultiplyArguments {
   TensorMap x_map;
+  TensorMap y_map;
   const char* records;
   const float* normalizers;      // per channel, the power of two that brings its scales below 1
   const float* channel_factors;  // or null
   const float* unit_factors;     // or null
   const void* bias;              // or null
   const char* x;                 // rows aligned to 16 bytes
-  char* y;                       // rows aligned to 8 bytes
+  char* y;                       // the same
   i64 x_pitch;
   i64 y_pitch;
   int rows;
   int columns;   // of x: a multiple of 64; later slots meet zeros
-  int channels;  // that have a factor and a bias; y's rows hold this rounded up to 4
+  int channels;  // that have a factor and a bias; y's rows hold this rounded up to 8
   int strips;
   int segment_blocks[kMaxSegments];
   Tiling tiling;
   int window;      // stages of weights in flight at once
-  int stagger_ns;  // how long each warpgroup starts after the one before
-  int head_start;
+  int head_start;  // blocks that are sent for at once, if there is one row tile
   Real bias_type;
   bool overlaps;  // the next kernel may start before this one ends
 };

@@ -183,15 +183,15 @@ struct Decoder {
   static constexpr bool kLifts = kScalesWeights && kScaling == Scaling::kWeights &&
                                  kType == Real::kF16 && !Minifloats::kFiveBitExponent;
   static constexpr bool kSquared = kFormat.scales == ScaleKind::kSquared;
-  static constexpr int kScaleLift = kLifts && !kSquared ? 15 : 0;
+  static constexpr float kNormalizerLift = kLifts && !kSquared ? 0x1p15F : 1;
   static constexpr int kCodeLift = kLifts && kSquared ? -Integers::kExponent : 0;
   static constexpr int kExponent = kIntegers                     ? Integers::kExponent
                                    : is_trellis(kFormat.element) ? 0
                                                                  : Minifloats::kExponent;
-  static constexpr float kGain = power_of_two(-kExponent - kScaleLift - kCodeLift);
+  static constexpr float kGain = power_of_two(-kExponent - kCodeLift);
 
   LaneRecord<kFormat> record;
-  float normalizers[2];       // of the lane's two rows, if kScalesWeights
+  float normalizers[2];       // of the lane's two rows, times kNormalizerLift
   const float* unit_factors;  // of this block, for ScaleKind::kSquared
 
   BITKILN_INLINE float scale(int unit, int row) const {
@@ -235,9 +235,7 @@ struct Decoder {
  private:
   // This and the next give one half for each of the lane's rows.
   BITKILN_INLINE u32 normalized_scales(int unit) const {
-    constexpr float kFactor = power_of_two(kScaleLift);
-    return pair_of<kType>(scale(unit, 0) * (normalizers[0] * kFactor),
-                          scale(unit, 1) * (normalizers[1] * kFactor));
+    return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
   }
 
   BITKILN_INLINE u32 negated_zeros(int unit) const {

@@ -40,28 +40,37 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
 
 // DRAM can start on the first blocks while the barriers are still being made.
 BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
-  if (!elect_one_lane()) return;
-  for_each_tile(call, [&](const Tile& tile) {
-    constexpr int kBytes = kFormats[0].bytes();
-    const int begin = call.segment_blocks[0] * cluster_rank() / kShape.cluster;
-    BITKILN_ROLLED
-    for (int block = warp; block < call.head_start; block += kShape.math_warps()) {
-      prefetch_bulk(call.records + (i64{begin + block} * call.strips + tile.first_strip) * kBytes,
-                    tile.strips * kBytes, cache_policy(true));
-    }
-  });
+  if (warp >= call.head_start || !elect_one_lane()) return;
+  constexpr int kBytes = kFormats[0].bytes();
+  const Tile tile = tile_at(call, 0, blockIdx.x / kShape.cluster);
+  const int begin = call.segment_blocks[0] * cluster_rank() / kShape.cluster;
+  BITKILN_ROLLED
+  for (int block = warp; block < call.head_start; block += kShape.math_warps()) {
+    prefetch_bulk(call.records + (i64{begin + block} * call.strips + tile.first_strip) * kBytes,
+                  tile.strips * kBytes, cache_policy(true));
+  }
 }
 
-BITKILN_INLINE void multiply_tile(const MultiplyArguments& call, const Tile& tile,
-                                  Accumulator& warp) {
+BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
     warp.normalizers[strip][row] =
         FirstDecoder::kScalesWeights ? __ldg(call.normalizers + channel) : 1;
   });
+  // See kFoldableScaleRatio.
+  constexpr bool kMayRefuse = kShape.scaling == Scaling::kFolded && kOperand == Real::kF16;
+  constexpr Scaling kOtherwise = kMayRefuse ? Scaling::kWeights : kShape.scaling;
+  const bool refuses = kMayRefuse && __any_sync(kAllLanes, warp.normalizers[0][0] < 0);
+  const float lift =
+      refuses ? DecoderOf<kFormats[0], kOtherwise>::kNormalizerLift : FirstDecoder::kNormalizerLift;
   BITKILN_UNROLL
-  for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
+  for (int i = 0; i < 2 * kWarpStrips; ++i) warp.normalizers[i / 2][i % 2] *= lift;
   const auto multiply = [&] {
-    for_each_share(call, [&](const auto& share) { accumulate(warp, tile, share); });
+    BITKILN_UNROLL
+    for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
+    for_each_share(call, [&](const auto& share) {
+      refuses ? accumulate<kOtherwise>(warp, tile, share)
+              : accumulate<kShape.scaling>(warp, tile, share);
+    });
   };
   // Given the registers, the ending is prepared while the first stage is on its way.
   if constexpr (kShape.prepares_ending()) {
@@ -72,12 +81,16 @@ BITKILN_INLINE void multiply_tile(const MultiplyArguments& call, const Tile& til
   } else {
     prefetch_for_writer(call, tile, warp.seat);
     multiply();
-    Reducer(warp.seat).finish(call, warp, FragmentWriter(call, tile, warp));
+    if constexpr (kShape.stages_outputs) {
+      write_through_shared(call, tile, warp);
+    } else {
+      Reducer(warp.seat).finish(call, warp, FragmentWriter(call, tile, warp));
+    }
   }
 }
 
 BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
-  if constexpr (kHopper && !kShape.persistent()) give_head_start(call, index);
+  if constexpr (kHopper) give_head_start(call, index);
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) open_inbox();
   }
@@ -98,16 +111,8 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
     // A bias may be the previous kernel's output, and y may be its input.
     if (call.bias != nullptr) await_previous_kernel();
   }
-  if constexpr (kShape.persistent() && kShape.engine == Engine::kWarpgroups) {
-    if (call.stagger_ns > 0 && index >= 4) {
-      warp.x.await_filled();
-      warp.weights.await_filled();
-      const u32 start = clock();
-      while (static_cast<u32>(clock()) - start < index / 4 * call.stagger_ns) {
-      }
-    }
-  }
-  for_each_tile(call, [&](const Tile& tile) { multiply_tile(call, tile, warp); });
+  for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
+  if constexpr (kShape.stages_outputs) await_box_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), 1)

@@ -212,6 +212,30 @@ BITKILN_INLINE void copy_box(u32 destination, const TensorMap& map, int row, int
       : "memory");
 }
 
+BITKILN_INLINE void store_matrices_transposed(u32 row_address, const u32 (&matrices)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+}
+
+BITKILN_INLINE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+BITKILN_INLINE void store_box(const TensorMap& map, int column, int row, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(source)
+      : "memory");
+}
+
+// Until this thread's stores have read their source.
+BITKILN_INLINE void await_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 BITKILN_INLINE void arrive_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }

@@ -29,6 +29,10 @@ constexpr int kBlockSteps = kBlockSlots / kStepSlots;
 constexpr int pieces(int size, int piece) { return (size + piece - 1) / piece; }
 constexpr int aligned(int size, int alignment) { return pieces(size, alignment) * alignment; }
 
+// Folding leaves fp16 weights near the subnormals, where a scale this far below its channel's
+// largest starts to lose bits. A matrix that has one gets negative normalizers, and is not folded.
+constexpr float kFoldableScaleRatio = 32;
+
 struct RecordFormat {
   Element element = Element::kInteger;
   int bits = 4;
@@ -72,6 +76,13 @@ struct RecordFormat {
   }
   constexpr int scales_offset() const { return kLanes * lane_words() * 4; }
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
+
+  // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
+  constexpr bool can_fold() const {
+    return element == Element::kInteger && !has_zero_points && !rounds_to_int8 &&
+           (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kNone &&
+           scales != ScaleKind::kSquared;
+  }
 
   // Copies move multiples of 16 bytes.
   constexpr int bytes() const { return aligned(zeros_offset() + table_bytes(zero_bits()), 16); }

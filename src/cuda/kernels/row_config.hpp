@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/config.hpp"
 
-// What the host and the kernels that run before and after a multiplication agree on.
+// What the host and the small kernels around a multiplication agree on.
 namespace bitkiln::cuda {
 
 constexpr int kGatherThreads = 256;
@@ -21,6 +21,14 @@ struct GatherArguments {
   int block_rows;
   bool through_shared;
   bool overlaps;
+};
+
+constexpr int kReadThreads = 512;
+
+struct ReadArguments {
+  const void* bytes;
+  i64 count;
+  u32* sink;
 };
 
 // The steps that one thread block applies to `span` entries of a row, in the order of the fields.

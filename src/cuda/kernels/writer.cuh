@@ -6,7 +6,7 @@
 // From finished sums to y.
 namespace bitkiln::cuda {
 
-using FirstDecoder = DecoderOf<kFormats[0]>;
+using FirstDecoder = DecoderOf<kFormats[0], kShape.scaling>;
 
 // Calls body(strip, row, channel) for the lane's two channels of each of its warp's strips. A
 // channel past the end stands in for the last one.
@@ -19,7 +19,7 @@ BITKILN_INLINE void for_each_channel(const MultiplyArguments& call, const Tile& 
     body(i / 2, i % 2, min(first + 8 * i, call.channels - 1));
 }
 
-// What a FragmentWriter will read, so that it finds it in L1.
+// What ChannelTerms will read, so that it finds it in L1.
 BITKILN_INLINE void prefetch_for_writer(const MultiplyArguments& call, const Tile& tile,
                                         const Seat& seat) {
   const int channel =
@@ -29,16 +29,13 @@ BITKILN_INLINE void prefetch_for_writer(const MultiplyArguments& call, const Til
   if (call.bias != nullptr) prefetch_line(address_of(call.bias, call.bias_type, channel));
 }
 
-struct FragmentWriter {
+// What turns the sums of the lane's channels into outputs.
+struct ChannelTerms {
   float factors[kWarpStrips][2];
   float biases[kWarpStrips][2] = {};
-  char* y;
-  int rows_left;
-  int channels_left;
-  bool odd_lane;
 
-  BITKILN_INLINE FragmentWriter(const MultiplyArguments& call, const Tile& tile,
-                                const Accumulator& warp) {
+  BITKILN_INLINE ChannelTerms(const MultiplyArguments& call, const Tile& tile,
+                              const Accumulator& warp) {
     for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
       // The reciprocal of a power of two mirrors its exponent.
       const float undo =
@@ -55,6 +52,56 @@ struct FragmentWriter {
         biases[strip][row] = load_real(call.bias, call.bias_type, channel);
       });
     }
+  }
+};
+
+BITKILN_INLINE u32 output_pair(const float* sums, float factor, float bias) {
+  return pair_of<kOutput>(sums[0] * factor + bias, sums[1] * factor + bias);
+}
+
+// Hands a warp's outputs to the copy engine, which writes them while the next tile is multiplied.
+BITKILN_INLINE void write_through_shared(const MultiplyArguments& call, const Tile& tile,
+                                         const Accumulator& warp) {
+  if (warp.seat.first_strip() >= tile.strips) return;
+  constexpr u32 kRowBytes = kWarpStrips * kStripChannels * 2;
+  const ChannelTerms terms(call, tile, warp);
+  const int lane = lane_index();
+  const u32 buffer = warp.x.base + kShared.outputs + warp.seat.warp * kShape.rows * kRowBytes;
+  await_box_stores();
+  __syncwarp();
+  BITKILN_UNROLL
+  for (int strip = 0; strip < kWarpStrips; ++strip) {
+    const u32 offset = (lane / 16 * 8 + lane % 8) * kRowBytes + (2 * strip + lane / 8 % 2) * 16;
+    const u32 swizzled = buffer + (offset ^ offset / 128 % (kRowBytes / 16) * 16);
+    BITKILN_UNROLL
+    for (int group = 0; group < kRowGroups; group += 2) {
+      u32 matrices[4];
+      BITKILN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        matrices[i] = output_pair(warp.sums[strip] + 4 * group + 2 * i, terms.factors[strip][i % 2],
+                                  terms.biases[strip][i % 2]);
+      }
+      store_matrices_transposed(swizzled + 8 * group * kRowBytes, matrices);
+    }
+  }
+  publish_to_copy_engine();
+  __syncwarp();
+  if (lane == 0) {
+    store_box(call.y_map, (tile.first_strip + warp.seat.first_strip()) * kStripChannels,
+              tile.first_row, buffer);
+  }
+}
+
+// Writes fragments straight from registers.
+struct FragmentWriter : ChannelTerms {
+  char* y;
+  int rows_left;
+  int channels_left;
+  bool odd_lane;
+
+  BITKILN_INLINE FragmentWriter(const MultiplyArguments& call, const Tile& tile,
+                                const Accumulator& warp)
+      : ChannelTerms(call, tile, warp) {
     const int lane = lane_index();
     const int row = tile.first_row + lane / 4;
     const int channel = (tile.first_strip + warp.seat.first_strip()) * kStripChannels +
@@ -85,8 +132,7 @@ struct FragmentWriter {
         factor = strip == later ? factors[later][row] : factor;
         bias = strip == later ? biases[later][row] : bias;
       }
-      halves[row] = transposed(
-          pair_of<kOutput>(sums[2 * row] * factor + bias, sums[2 * row + 1] * factor + bias));
+      halves[row] = transposed(output_pair(sums + 2 * row, factor, bias));
     }
     const u32 received = __shfl_xor_sync(kAllLanes, odd_lane ? halves[0] : halves[1], 1);
     store_pairs_if(
