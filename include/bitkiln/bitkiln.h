@@ -212,6 +212,16 @@ BITKILN_API bitkiln_status bitkiln_linear_weight(const bitkiln_linear* linear,
 
 BITKILN_API void bitkiln_linear_free(bitkiln_linear* linear);
 
+/* ---- Building the caller's own C++ and CUDA code ---- */
+
+/* Compiles and links a shared library, or finds it in the cache. Each list ends with NULL, and may
+ * be NULL. The file lasts as long as the process; the text of `path`, until the thread next asks
+ * for a text. */
+BITKILN_API bitkiln_status bitkiln_build(const char* name, const char* const* sources,
+                                         const char* const* cflags, const char* const* cuda_cflags,
+                                         const char* const* include_paths,
+                                         const char* const* ldflags, const char** path);
+
 #ifdef __cplusplus
 }
 #endif

@@ -31,7 +31,7 @@ _MODULE_OF = {
     "enable": "integrations",
     "from_pretrained": "integrations.transformers",
 }
-_SUBMODULES: set[str] = set()
+_SUBMODULES = {"extensions", "jit"}
 
 
 def __getattr__(name: str) -> Any:

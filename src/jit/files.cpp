@@ -81,6 +81,18 @@ std::vector<fs::path> children(const fs::path& directory) {
 
 bool is_present(const fs::path& path) { return ::access(path.c_str(), F_OK) == 0; }
 
+fs::path resolved(const fs::path& path) {
+  const fs::path absolute = fs::absolute(path.empty() ? "." : path);
+  std::error_code error;
+  const fs::path result = fs::weakly_canonical(absolute, error);
+  if (error) return absolute;
+  return result.has_filename() ? result : result.parent_path();
+}
+
+fs::path resolved_parent(const fs::path& path) {
+  return resolved(path.parent_path()) / path.filename();
+}
+
 std::optional<std::string> below(std::string_view directory, std::string_view path) {
   while (directory.ends_with('/')) directory.remove_suffix(1);
   if (!path.starts_with(directory)) return std::nullopt;

@@ -43,6 +43,13 @@ std::vector<fs::path> children(const fs::path& directory);
 // False too if the path cannot be examined.
 bool is_present(const fs::path& path);
 
+// Absolute, and without links and dots as far as the path exists.
+fs::path resolved(const fs::path& path);
+
+// The same for all but the file's own name: a compiler looks for a linked source's headers beside
+// the link.
+fs::path resolved_parent(const fs::path& path);
+
 // What follows `directory` in `path`, if that begins with it. Compares spellings, not files.
 std::optional<std::string> below(std::string_view directory, std::string_view path);
 

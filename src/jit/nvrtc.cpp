@@ -1,5 +1,6 @@
 #include "jit/nvrtc.hpp"
 
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -13,7 +14,8 @@
 namespace bitkiln::jit {
 namespace {
 
-constexpr const char* kStandard = "--std=c++20";
+constexpr std::array kOptions = {"--std=c++20", "--device-as-default-execution-space",
+                                 "--ptxas-options=-v"};
 constexpr const char* kImageFile = "kernel.cubin";
 constexpr const char* kReportFile = "ptxas.txt";
 constexpr const char* kVersionNote = "nvrtc";
@@ -22,7 +24,8 @@ constexpr const char* kVersionNote = "nvrtc";
 constexpr double kPatienceSeconds = 30;
 
 Key key_of(const CubinRequest& request) {
-  std::vector<std::string_view> fields = {request.arch, kStandard, request.source};
+  std::vector<std::string_view> fields = {request.arch, request.source};
+  fields.insert(fields.end(), kOptions.begin(), kOptions.end());
   for (const SourceFile& header : request.headers) {
     fields.push_back(header.name);
     fields.push_back(header.text);
@@ -74,8 +77,8 @@ std::vector<const char*> pointers(const std::vector<std::string>& strings) {
 }
 
 std::vector<std::string> options_for(const NvrtcLibrary& nvrtc, const std::string& arch) {
-  std::vector<std::string> options = {"--gpu-architecture=" + arch, kStandard,
-                                      "--device-as-default-execution-space", "--ptxas-options=-v"};
+  std::vector<std::string> options(kOptions.begin(), kOptions.end());
+  options.push_back("--gpu-architecture=" + arch);
   // Leaves out the texture and runtime declarations, whose parsing is most of a small compile.
   if (nvrtc.version >= 12040) options.emplace_back("--minimal");
   // NVRTC's own cache starts the driver, writes to the home directory and drops ptxas's report.

@@ -78,6 +78,8 @@ std::optional<FileLock> take_if_unused(const fs::path& directory) {
   return FileLock::try_take(directory / "lease", FileLock::Kind::kExclusive);
 }
 
+bool is_unused(const fs::path& directory) { return take_if_unused(directory).has_value(); }
+
 std::shared_ptr<const FileLock> take_lease(const fs::path& directory) {
   // An exclusive holder is deleting the entry, or for an instant asking whether it could.
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
@@ -159,6 +161,41 @@ std::optional<fs::path> move_into(const fs::path& draft, const fs::path& key_dir
   return std::nullopt;
 }
 
+Draft overflow_draft() {
+  auto draft = Store(overflow_root()).try_draft();
+  if (!draft) fail("neither the cache nor {} can be written", overflow_root().string());
+  return std::move(*draft);
+}
+
+bool ran_out_of_room(const Draft& draft, std::string_view failure) {
+  const fs::path overflow = overflow_root_if_made();
+  if (!overflow.empty() && below(overflow.native(), draft.files().native())) return false;
+  // A linker that maps its output dies without saying why.
+  constexpr uintmax_t kNearlyFull = 1 << 20;
+  std::error_code ignored;
+  return failure.find("No space left on device") != std::string::npos ||
+         failure.find("Disk quota exceeded") != std::string::npos ||
+         fs::space(draft.files(), ignored).available < kNearlyFull;
+}
+
+bool is_intact(const Listed& entry) {
+  try {
+    return entry.manifest &&
+           Manifest::of(entry.directory / "files").checksum == entry.manifest->checksum;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void remove_or_fail(const Listed& entry) {
+  if (!Store::remove(entry)) fail("cannot remove {}: it is read-only", entry.directory.string());
+}
+
+std::vector<Listed> remove_all(std::vector<Listed> entries) {
+  for (const Listed& entry : entries) remove_or_fail(entry);
+  return entries;
+}
+
 }  // namespace
 
 Draft::Draft(Draft&& other) noexcept : entry_(std::exchange(other.entry_, {})) {}
@@ -170,11 +207,18 @@ Draft::~Draft() {
 
 Store::Store(const fs::path& root) {
   if (root.empty()) return;
-  root_ = fs::absolute(root);
-  top_ = root_ / kLayout;
+  *this = unchecked(root);
   for (const fs::path& directory : {root_, top_}) {
     if (const auto reason = why_untrusted(directory)) throw Error(*reason);
   }
+}
+
+Store Store::unchecked(const fs::path& root) {
+  Store store{fs::path()};
+  if (root.empty()) return store;
+  store.root_ = fs::absolute(root);
+  store.top_ = store.root_ / kLayout;
+  return store;
 }
 
 std::optional<Entry> Store::find(const Key& key, const Accept& accept) const {
@@ -193,7 +237,9 @@ std::optional<Entry> Store::find(const Key& key, const Accept& accept) const {
   return std::nullopt;
 }
 
-fs::path Store::lock_path(const Key& key) const { return top_ / "locks" / key.digest; }
+fs::path Store::lock_path(const Key& key) const {
+  return top_ / "locks" / (key.digest + "-" + key.kind);
+}
 
 std::optional<FileLock> Store::lock(const Key& key,
                                     const std::function<bool(double)>& keep_waiting) const {
@@ -227,21 +273,11 @@ Draft Store::draft() const {
   return overflow_draft();
 }
 
-Draft Store::overflow_draft() {
-  auto draft = Store(overflow_root()).try_draft();
-  if (!draft) fail("neither the cache nor {} can be written", overflow_root().string());
-  return std::move(*draft);
-}
-
-bool Store::ran_out_of_room(const Draft& draft, std::string_view failure) {
-  const fs::path overflow = overflow_root_if_made();
-  if (!overflow.empty() && below(overflow.native(), draft.files().native())) return false;
-  // A linker that maps its output dies without saying why.
-  constexpr uintmax_t kNearlyFull = 1 << 20;
-  std::error_code ignored;
-  return failure.find("No space left on device") != std::string::npos ||
-         failure.find("Disk quota exceeded") != std::string::npos ||
-         fs::space(draft.files(), ignored).available < kNearlyFull;
+std::optional<Draft> Store::draft_elsewhere(const Draft& draft, const Key& key,
+                                            std::string_view failure) const {
+  if (!ran_out_of_room(draft, failure)) return std::nullopt;
+  warn(text("the cache {} is full; {} will not be kept", root_.string(), key.label));
+  return overflow_draft();
 }
 
 Entry Store::publish(Draft draft, const Key& key, Notes notes) const {
@@ -264,23 +300,22 @@ Entry Store::publish(Draft draft, const Key& key, Notes notes) const {
   } catch (const Error& error) {
     log(error.what());
   }
-  evict_to(cap, true);
+  evict_to(cap, false);
   return std::exchange(entry, {});
 }
 
 Entry Store::make(const Key& key, const Produce& produce) const {
-  for (bool overflowing = false;; overflowing = true) {
-    Draft attempt = overflowing ? overflow_draft() : draft();
-    Notes notes;
-    try {
-      notes = produce(attempt);
-    } catch (const Error& error) {
-      if (!ran_out_of_room(attempt, error.what())) throw;
-      warn(text("the cache {} is full; {} will not be kept", root_.string(), key.label));
-      continue;
-    }
-    return publish(std::move(attempt), key, std::move(notes));
+  std::optional<Draft> attempt = draft();
+  Notes notes;
+  try {
+    notes = produce(*attempt);
+  } catch (const Error& error) {
+    std::optional<Draft> elsewhere = draft_elsewhere(*attempt, key, error.what());
+    if (!elsewhere) throw;
+    attempt.emplace(std::move(*elsewhere));
+    notes = produce(*attempt);
   }
+  return publish(std::move(*attempt), key, std::move(notes));
 }
 
 std::vector<Listed> Store::list() const {
@@ -297,13 +332,25 @@ std::vector<Listed> Store::list(const Key& key) const {
   return by_last_use(std::move(entries));
 }
 
-bool Store::is_intact(const Listed& entry) {
-  try {
-    return entry.manifest &&
-           Manifest::of(entry.directory / "files").checksum == entry.manifest->checksum;
-  } catch (const Error&) {
-    return false;
-  }
+std::vector<Listed> Store::damaged() const {
+  std::vector<Listed> entries = list();
+  // One that another process removed meanwhile is not damaged.
+  std::erase_if(entries, [](const Listed& entry) {
+    return is_intact(entry) || !is_present(entry.directory / "manifest");
+  });
+  return entries;
+}
+
+std::vector<Listed> Store::prune(int64_t bytes) const {
+  sweep();
+  std::vector<Listed> removed = remove_all(damaged());
+  for (Listed& entry : evict_to(bytes, true)) removed.push_back(std::move(entry));
+  return removed;
+}
+
+std::vector<Listed> Store::clear() const {
+  sweep();
+  return remove_all(list());
 }
 
 bool Store::remove(const Listed& entry) {
@@ -314,14 +361,17 @@ bool Store::remove(const Listed& entry) {
   return true;
 }
 
-std::vector<Listed> Store::evict_to(int64_t bytes, bool spare_those_in_use) const {
+std::vector<Listed> Store::evict_to(int64_t bytes, bool on_request) const {
   std::vector<Listed> entries = list();
   int64_t total = 0;
   for (const Listed& entry : entries) total += entry.bytes;
   std::vector<Listed> evicted;
   for (auto entry = entries.rbegin(); entry != entries.rend() && total > bytes; ++entry) {
-    if (spare_those_in_use && !take_if_unused(entry->directory)) continue;
-    if (!remove(*entry)) continue;
+    if (on_request) {
+      remove_or_fail(*entry);
+    } else if (!is_unused(entry->directory) || !remove(*entry)) {
+      continue;
+    }
     total -= entry->bytes;
     log(text("evicted {}", entry->directory.string()));
     evicted.push_back(std::move(*entry));

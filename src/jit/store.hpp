@@ -72,7 +72,13 @@ class Store {
   // Creates nothing. Throws if other users can write to `root`.
   explicit Store(const fs::path& root = default_cache_root());
 
+  // For listing and removing, which load no code.
+  static Store unchecked(const fs::path& root);
+
   const fs::path& root() const { return root_; }
+
+  // Where the entries of `key` go.
+  fs::path directory_of(const Key& key) const { return top_ / key.kind / key.digest; }
 
   // The most recently used entry that is intact and that `accept` takes.
   std::optional<Entry> find(const Key& key, const Accept& accept) const;
@@ -88,10 +94,11 @@ class Store {
 
   // Falls back on a temporary store, which lasts as long as the process and which find() searches.
   Draft draft() const;
-  static Draft overflow_draft();
 
-  // Whether `failure`, met while filling `draft`, may be for want of room there.
-  static bool ran_out_of_room(const Draft& draft, std::string_view failure);
+  // A draft in the temporary store, if `failure`, met while filling `draft`, may have been for
+  // want of room in the cache.
+  std::optional<Draft> draft_elsewhere(const Draft& draft, const Key& key,
+                                       std::string_view failure) const;
 
   // Also evicts down to the size cap. If the file system refuses the rename, the entry stays where
   // it was written and serves its maker all the same.
@@ -104,22 +111,28 @@ class Store {
   std::vector<Listed> list() const;
   std::vector<Listed> list(const Key& key) const;
 
-  static bool is_intact(const Listed& entry);
+  // Reads every file.
+  std::vector<Listed> damaged() const;
 
   // No lookup finds the entry afterwards. Files that a process is using stay until it lets go.
   // False if the cache cannot be written.
   static bool remove(const Listed& entry);
 
-  // Removes the least recently used entries until at most `bytes` remain, and returns them.
-  std::vector<Listed> evict_to(int64_t bytes, bool spare_those_in_use) const;
-
-  // Deletes what killed processes left, and removed entries that are no longer in use.
-  void sweep() const;
+  // Removes leftovers, damaged entries, and then the least recently used until at most `bytes`
+  // remain. Returns the entries that it removed.
+  std::vector<Listed> prune(int64_t bytes) const;
+  std::vector<Listed> clear() const;
 
   // BITKILN_CACHE_MAX_SIZE, or 10 GiB.
   static int64_t size_cap();
 
  private:
+  // Unless the user asked for it, this passes over entries that are in use or read-only.
+  std::vector<Listed> evict_to(int64_t bytes, bool on_request) const;
+
+  // Deletes what killed processes left, and removed entries that are no longer in use.
+  void sweep() const;
+
   fs::path root_;
   fs::path top_;  // <root>/store-v1; empty if there is no root
 };

@@ -17,6 +17,7 @@ import bitkiln
 _COMMANDS = {
     "generate": "generate text with a model",
     "warm": "compile a model's GPU kernels into the cache, with or without a GPU",
+    "cache": "list, verify, prune or clear the cache",
     "doctor": "check this machine, and run a layer on each device",
     "bench": "time layers against the limits of this machine and against other libraries",
 }

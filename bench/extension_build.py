@@ -1,0 +1,96 @@
+"""Times bitkiln.jit.Extension beside torch.utils.cpp_extension.load, which needs ninja.
+
+Both build the same eight sources with the same flags and number of jobs, each step in a new
+process. The clock covers finding or building the library and loading it, and no import.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+NAME = "timed_ops"
+FLAGS = ["-O2"]
+SOURCES = 8
+WARM_RUNS = 5
+
+SOURCE = """{includes}
+
+static at::Tensor shift(const at::Tensor& x) {{ return x + {amount}; }}
+
+TORCH_LIBRARY_FRAGMENT(timed_ops, m) {{ m.def("shift{index}", shift); }}
+"""
+
+
+def time_load(builder: str, directory: Path, amount: int) -> float:
+    import torch
+    import torch.utils.cpp_extension
+
+    import bitkiln.jit
+
+    sources = sorted(map(str, directory.glob("*.cpp")))
+    cache = directory / builder
+    cache.mkdir(mode=0o700, exist_ok=True)
+    start = time.perf_counter()
+    if builder == "torch":
+        torch.utils.cpp_extension.load(
+            NAME, sources, FLAGS, build_directory=str(cache), is_python_module=False
+        )
+    else:
+        bitkiln.jit.Extension(
+            name=NAME,
+            namespace=NAME,
+            required_ops=["shift0"],
+            sources=sources,
+            extra_cflags=FLAGS,
+            default_build_root=cache,
+        ).namespace_object()
+    seconds = time.perf_counter() - start
+    if torch.ops.timed_ops.shift0(torch.zeros(1)).item() != amount:
+        sys.exit(f"{builder} loaded a stale library")
+    return seconds
+
+
+def compare(title: str, directory: Path, amount: int, runs: int = 1) -> None:
+    def measure(builder: str) -> float:
+        command = [sys.executable, __file__, "--child", builder, str(directory), str(amount)]
+        return statistics.median(float(subprocess.check_output(command)) for _ in range(runs))
+
+    theirs, ours = measure("torch"), measure("bitkiln")
+    print(f"{title:<24}{theirs:>10.4f}{ours:>10.4f}{theirs / ours:>8.1f}x", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--headers", nargs="+", default=["ATen/ATen.h", "torch/library.h"])
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        builder, directory, amount = arguments.child
+        print(time_load(builder, Path(directory), int(amount)))
+        return
+
+    os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    includes = "\n".join(f"#include <{header}>" for header in arguments.headers)
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+
+        def write(index: int, amount: int) -> None:
+            text = SOURCE.format(includes=includes, index=index, amount=amount)
+            (root / f"op{index}.cpp").write_text(text)
+
+        print(f"{'seconds':<24}{'torch':>10}{'bitkiln':>10}")
+        for index in range(SOURCES):
+            write(index, 1)
+        compare("cold", root, 1)
+        compare("warm", root, 1, WARM_RUNS)
+        write(0, 2)
+        compare("one source edited", root, 2)
+
+
+if __name__ == "__main__":
+    main()

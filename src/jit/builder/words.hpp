@@ -1,0 +1,24 @@
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "jit/builder/request.hpp"
+
+namespace bitkiln::jit {
+
+// The non-empty pieces between any of the `separators`.
+Words split(std::string_view whole, std::string_view separators);
+
+std::string join(const Words& words, std::string_view separator = " ");
+
+std::string_view trimmed(std::string_view value);
+
+bool starts_with_any(std::string_view word, std::initializer_list<std::string_view> prefixes);
+bool any_starts_with(const Words& words, std::initializer_list<std::string_view> prefixes);
+
+inline void append(Words& words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+}
+
+}  // namespace bitkiln::jit
