@@ -151,11 +151,11 @@ class StaticStep:
         )
         self._mask[..., length:] = torch.finfo(model.dtype).min
         self._norms = {m: fused for m in model.modules() if (fused := _one_kernel_norm(m))}
-        self._logits = functools.partial(_next_logits, model, **fixed)
+        self._logits: Callable[..., torch.Tensor] = functools.partial(_next_logits, model, **fixed)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def compile(self) -> None:
-        self._logits = torch.compile(self._logits, dynamic=False)  # type: ignore[assignment]
+        self._logits = torch.compile(self._logits, dynamic=False)
 
     def __call__(self) -> torch.Tensor:
         if self._graph is None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import is_autocast_enabled, nn
-from torch.compiler import is_compiling
+from torch import nn
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Layout, Options
@@ -152,10 +153,10 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         # attribute lookup and every further Python frame.
         packed, layout = self._buffers["packed"], self._layout
         if (
-            is_compiling()
+            is_dynamo_compiling()
             or not hasattr(packed, WAS_READ)
             or getattr(x, "requires_grad", True)
-            or is_autocast_enabled(layout.device_type)
+            or _is_any_autocast_enabled()
             or (bias is not None and bias.requires_grad)
         ):
             return self._call_packed(self._run, x, bias)

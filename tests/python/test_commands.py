@@ -91,7 +91,8 @@ def test_warm_needs_no_gpu(model_and_cache, run):
 
 _SERVE = """
 import sys, torch, bitkiln
-mlp = bitkiln.from_pretrained(sys.argv[1], device_map="cuda", dtype=torch.float16).model.layers[0].mlp
+model = bitkiln.from_pretrained(sys.argv[1], device_map="cuda", dtype=torch.float16)
+mlp = model.model.layers[0].mlp
 for rows in (*range(1, 300), 511, 1024, 3000, 8192):
     assert mlp(torch.ones(rows, 128, device="cuda").half()).isfinite().all()
 """

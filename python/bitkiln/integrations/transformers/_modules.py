@@ -46,7 +46,7 @@ class PackedExperts(nn.Module):
         # The original knows the activation, and keeps whatever else that needs.
         for name in EXPERT_PARAMETERS & set(original._parameters):
             delattr(original, name)
-        self.activation = original
+        self.activation: Any = original
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

@@ -23,7 +23,7 @@ _DIM_OF_STYLE = {"colwise": 0, "rowwise": 1}
 
 
 def join_ranks(keywords: dict[str, Any]) -> tuple[int, int]:
-    """Takes tp_plan out of from_pretrained's keywords; returns the rank, and the number of ranks."""
+    """Takes tp_plan out of the keywords; returns the rank, and the number of ranks."""
     if keywords.get("distributed_config") is not None or keywords.get("tp_size") is not None:
         raise Error("for tensor parallelism, pass tp_plan='auto' alone; it uses every rank")
     tp_plan = keywords.pop("tp_plan", None)
@@ -80,8 +80,8 @@ def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> lis
     def with_cut(source: Source) -> Source:
         dim, step = dims.get(source.name), 1
         expert = EXPERT.fullmatch(source.name)
-        if expert and is_stack_of_experts(stack := modules.get(expert["stack"])):
-            if expert["role"] == "gate_up_proj" and stack.is_concatenated:
+        if expert and is_stack_of_experts(modules.get(expert["stack"])):
+            if expert["role"] == "gate_up_proj" and modules[expert["stack"]].is_concatenated:
                 raise Error(f"{source.stored}: cannot share gate and up that are stored as one")
             dim = int(expert["role"] == "down_proj")
             step = 2 if expert["role"] == "gate_up_proj" else 1  # they alternate
