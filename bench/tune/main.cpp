@@ -1,5 +1,5 @@
-// Times the planner's candidates, and variations of the fastest, and prints them as CSV for
-// fit_cost_model.py. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
+// Times the planner's candidates, and variations of the fastest, and prints them as CSV: the data
+// behind the cost model. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
 
 #include <algorithm>
 #include <cstdio>
@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "core/error.hpp"
+#include "cuda/candidates.hpp"
 #include "cuda/cost_model.hpp"
 #include "trial_layer.hpp"
 
@@ -73,8 +74,7 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int r
     const int least = std::max(2, shape.engine == Engine::kWarpgroups ? 2 * stride : stride);
     const bool legal = std::min(shape.weight_stages, shape.x_stages) >= least && plan.window >= 0 &&
                        plan.window <= shape.weight_stages &&
-                       cuda::SharedLayout(shape, problem.format.largest_record()).bytes <=
-                           problem.device.shared_memory;
+                       cuda::fits_shared_memory(problem, shape);
     if (legal) trials.push_back({plan, change, {}});
   };
   const KernelShape& shape = base.shape;
@@ -106,7 +106,7 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int r
            [&](Plan& p, KernelShape&) { p.head_start = cuda::pieces(kib * 1024, block_bytes); });
     }
   }
-  if (!shape.persistent()) vary("shared_sm", [](Plan& p, KernelShape&) { p.whole_sm = false; });
+
   return trials;
 }
 

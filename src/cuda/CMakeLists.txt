@@ -28,6 +28,7 @@ add_custom_command(
 bitkiln_component(cuda
   SOURCES
     backend.cpp
+    candidates.cpp
     cost_model.cpp
     device.cpp
     driver.cpp

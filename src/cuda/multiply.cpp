@@ -88,9 +88,7 @@ void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& p
     launch.blocks_y = 1;
   }
   // Two thread blocks on one SM would leave another idle, so each asks for over half its memory.
-  if (plan.whole_sm) {
-    launch.shared_bytes = std::max(launch.shared_bytes, problem.device.shared_memory / 2 + 2048);
-  }
+  launch.shared_bytes = std::max(launch.shared_bytes, problem.device.shared_memory / 2 + 2048);
   kernel.launch(launch, &arguments);
 }
 

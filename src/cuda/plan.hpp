@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "cuda/device.hpp"
@@ -23,22 +21,22 @@ struct Problem {
 struct Plan {
   KernelShape shape;
   int channel_tiles = 1;
-  int granule = 1;  // tiles are as equal as multiples of this many strips allow
-  int window = 0;   // stages of weights in flight; 0 for as many as fit
-  int head_start = 0;
-  int band = 8;
-  bool whole_sm = true;
+  int granule = 1;     // tiles are as equal as multiples of this many strips allow
+  int window = 0;      // stages of weights in flight; 0 for as many as fit
+  int head_start = 0;  // blocks that are sent for before the ring is ready
 
   Tiling tiling(int strips, int rows) const;
 };
 
-// Gives `plan` the rings that suit its shape, or returns false if none fit in shared memory.
-bool fit_rings(const Problem& problem, Plan& plan);
+int clusters_at_once(const Device& device, int cluster);
 
-// The sensible ways to cut the channels into tiles of this plan's shape.
-std::vector<Plan> tilings_of(const Problem& problem, Plan plan, int rows);
+bool fits_registers(const Problem& problem, const KernelShape& shape);
+bool fits_shared_memory(const Problem& problem, const KernelShape& shape);
 
-// Every plan worth considering for this many rows.
-std::vector<Plan> candidate_plans(const Problem& problem, int rows);
+// Gives `shape` the rings that suit it, or returns false if none fit in shared memory.
+bool fit_rings(const Problem& problem, KernelShape& shape);
+
+// The sensible ways to cut the channels into tiles of this shape.
+std::vector<Plan> plans_of(const Problem& problem, const KernelShape& shape, int rows);
 
 }  // namespace bitkiln::cuda

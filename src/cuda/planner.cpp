@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "cuda/candidates.hpp"
 #include "cuda/cost_model.hpp"
 
 namespace bitkiln::cuda {
@@ -87,7 +88,7 @@ Planner::Choice Planner::choose(int rows) const {
   Choice best;
   double least = kNever;
   for (const Choice& choice : for_many_rows_) {
-    for (const Plan& plan : tilings_of(problem_, choice.plan, rows)) {
+    for (const Plan& plan : plans_of(problem_, choice.plan.shape, rows)) {
       const double cost = estimated_microseconds(problem_, plan, rows);
       if (cost >= least) continue;
       least = cost;

@@ -60,12 +60,14 @@ struct KernelShape {
     if (engine != Engine::kWarpgroups) return 0;
     const int warpgroups = math_warps() / 4;
     const int even_share = 512 / (warpgroups + 1) / 8 * 8;
-    if (warpgroups == 1 || needed_registers() + 16 <= even_share) return 0;
+    if (warpgroups == 1 || needed_registers() + 40 <= even_share) return 0;
     return (even_share * (warpgroups + 1) - copy_registers()) / warpgroups / 8 * 8;
   }
   constexpr int copy_registers() const { return math_warps() == 8 ? 40 : 32; }
   constexpr int needed_registers() const {
-    return 4 * warp_fragments() + warp_strips * (8 * batch_steps + 12) + 20;
+    const int sums = 4 * warp_fragments();
+    if (engine == Engine::kWarpgroups) return sums + warp_strips * (8 * batch_steps + 12) + 24;
+    return sums * (scaling == Scaling::kSums ? 2 : 1) + 4 * row_groups() + 12 * warp_strips + 28;
   }
   constexpr int threads() const {
     return kLanes * (math_warps() + (borrowed_registers() > 0 ? 4 : 2 * ring_warps()));

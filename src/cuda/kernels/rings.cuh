@@ -141,20 +141,24 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   if constexpr (!kHopper) await_copies();
 }
 
-// Rows past the end keep stale numbers, which reach only sums that are never stored.
+// Sixteen threads copy one row of one block. Whatever lies outside x becomes zeros.
 BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, int first_row, int first_block,
-                                 u32 stage, int thread) {
-  constexpr int kRowPieces = kShape.stage_blocks * kBlockSlots / 8;
-  const char* rows = call.x + first_row * call.x_pitch;
-  BITKILN_UNROLL
-  for (int base = 0; base < kShape.rows * kRowPieces; base += kRingThreads) {
-    const u32 row = static_cast<u32>(base + thread) / kRowPieces;
-    const u32 piece = static_cast<u32>(base + thread) % kRowPieces;
-    const int column = first_block * kBlockSlots + piece * 8;
-    if (row < min(kShape.rows, call.rows - first_row)) {
-      const bool present = column < call.columns;
-      copy_async(stage + x_offset(piece / 8, row, piece % 8),
-                 rows + row * call.x_pitch + (present ? column * 2 : 0), present);
+                                 u32 stage, u32 thread) {
+  constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / 16;
+  constexpr int kBlocksAtOnce = kRingThreads / 16 / kRowsAtOnce;
+  const u32 piece = thread % 16;
+  const u32 row = thread / 16 % kRowsAtOnce;
+  BITKILN_ROLLED
+  for (u32 block = thread / 16 / kRowsAtOnce; block < kShape.stage_blocks; block += kBlocksAtOnce) {
+    const int column = (first_block + block) * kBlockSlots + piece * 8;
+    const int rows_left = column < call.columns ? call.rows - first_row - row : 0;
+    const char* source = call.x + (first_row + row) * call.x_pitch + column * 2;
+    const u32 destination = stage + x_offset(2 * block + piece / 8, row, piece % 8);
+    BITKILN_UNROLL
+    for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
+      // Four rows on, the swizzle has flipped one bit.
+      copy_async((destination ^ ahead % 8 * 16) + ahead * 128, source, ahead < rows_left);
+      source += kRowsAtOnce * call.x_pitch;
     }
   }
 }

@@ -1,0 +1,127 @@
+#include "cuda/candidates.hpp"
+
+#include <algorithm>
+
+namespace bitkiln::cuda {
+namespace {
+
+constexpr int kMostMathWarps = 16;
+
+// Tiles of fewer rows than the call has are for filling more SMs.
+std::vector<int> tile_heights(Engine engine, int rows) {
+  if (rows <= 16) return {rows == 1 && engine != Engine::kWarpgroups ? 1 : aligned(rows, 8)};
+  const std::vector<int> all = engine == Engine::kWarpgroups ? std::vector{32, 48, 64, 96, 128}
+                               : engine == Engine::kWarps    ? std::vector{16, 32}
+                                                             : std::vector{16, 32, 48, 64};
+  std::vector<int> heights;
+  for (const int height : all) {
+    if (4 * height >= std::min(rows, 256)) heights.push_back(height);
+    if (height >= rows) break;
+  }
+  return heights;
+}
+
+Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
+  if (problem.batch_invariant) return Scaling::kWeights;
+  if (shape.engine != Engine::kWarpgroups && shape.rows <= 16) return Scaling::kSums;
+  // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
+  const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
+  return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)
+             ? Scaling::kFolded
+             : Scaling::kWeights;
+}
+
+class Candidates {
+ public:
+  Candidates(const Problem& problem, int rows) : problem_(problem), rows_(rows) {}
+
+  void add_for_warps(Engine engine) {
+    for (const int height : tile_heights(engine, rows_)) {
+      for (int cluster = 1; cluster <= (engine == Engine::kWarps ? 2 : 1); ++cluster) {
+        for (int warp_strips = 1; warp_strips <= 4; ++warp_strips) {
+          add_teams_of_warps(
+              {.engine = engine, .rows = height, .warp_strips = warp_strips, .cluster = cluster});
+        }
+      }
+    }
+  }
+
+  void add_for_warpgroups() {
+    for (const int height : tile_heights(Engine::kWarpgroups, rows_)) {
+      for (int warp_strips = 1; warp_strips <= 2; ++warp_strips) {
+        for (int cluster = 1; cluster <= 4; ++cluster) {
+          add_teams_of_warpgroups({.engine = Engine::kWarpgroups,
+                                   .rows = height,
+                                   .warp_strips = warp_strips,
+                                   .cluster = cluster});
+        }
+      }
+    }
+  }
+
+  std::vector<Plan> plans;
+
+ private:
+  bool teams_may_alternate() const { return problem_.format.segments.size() == 1; }
+
+  void add_teams_of_warps(KernelShape shape) {
+    // As few waves as the warps allow, or else full teams of a usual size.
+    const int places =
+        std::max(1, clusters_at_once(problem_.device, shape.cluster) / pieces(rows_, shape.rows));
+    const int waves = pieces(problem_.strips, places * kMostMathWarps * shape.warp_strips);
+    std::vector<int> sizes{pieces(problem_.strips, waves * places * shape.warp_strips)};
+    for (const int usual : {1, 2, 4, 8, 12}) {
+      if (usual < sizes.front() && (problem_.portable || waves > 1)) sizes.push_back(usual);
+    }
+    for (const int team_warps : sizes) {
+      for (const int teams : {1, 2, 3, 4, 6, 8}) {
+        shape.team_warps = team_warps;
+        shape.teams = shape.stage_blocks = teams;
+        add(shape);
+        shape.stage_blocks = teams / 2;
+        if (teams % 2 == 0 && teams_may_alternate()) add(shape);
+      }
+    }
+  }
+
+  void add_teams_of_warpgroups(KernelShape shape) {
+    for (shape.teams = 1; shape.teams <= (teams_may_alternate() ? 2 : 1); ++shape.teams) {
+      for (shape.team_warps = 4; shape.team_warps <= kMostMathWarps; shape.team_warps += 4) {
+        KernelShape sized = shape;
+        if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
+        sized.stages_outputs = sized.persistent() && sized.rows >= 96;
+        if (add(sized) || !sized.stages_outputs) continue;
+        sized.stages_outputs = false;
+        add(sized);
+      }
+    }
+  }
+
+  bool add(KernelShape shape) {
+    shape.scaling = scaling_for(problem_, shape);
+    if (shape.math_warps() > kMostMathWarps || shape.teams * shape.cluster > problem_.blocks ||
+        !fits_registers(problem_, shape) || !fit_rings(problem_, shape)) {
+      return false;
+    }
+    for (const Plan& plan : plans_of(problem_, shape, rows_)) plans.push_back(plan);
+    return true;
+  }
+
+  const Problem& problem_;
+  int rows_;
+};
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const Problem& problem, int rows) {
+  Candidates candidates(problem, rows);
+  if (problem.portable) {
+    candidates.add_for_warps(Engine::kPortable);
+  } else {
+    if (rows <= 32 && !problem.batch_invariant) candidates.add_for_warps(Engine::kWarps);
+    if (rows > 16 || problem.batch_invariant) candidates.add_for_warpgroups();
+  }
+  return std::move(candidates.plans);
+}
+
+}  // namespace bitkiln::cuda
