@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 #include <map>
 #include <utility>
@@ -16,11 +17,15 @@ namespace {
 // A call runs the plan of the first size that holds it.
 constexpr std::array kSizes{1,   8,   16,  32,  48,  64,  96,  128, 192,
                             256, 320, 384, 448, 512, 640, 768, 896, 1024};
-constexpr std::array kManyRows{1152, 1536, 2048, 4096, kMaxLaunchRows};
+constexpr std::array kManyRows{4096, 2048, kMaxLaunchRows, 1536, 1152};
 
-// A shape that the layer has already is kept unless another is this much faster: it saves a
-// compile.
-constexpr double kGainWorthAKernel = 1.015;
+// A shape that the layer has already is kept unless another is enough faster to be worth compiling.
+// Sizes that are powers of two are the common ones, so they choose first and ask for less.
+double cost_with_new_kernel(double microseconds, int rows, size_t kernels) {
+  constexpr size_t kManyKernels = 12;
+  if (std::has_single_bit(static_cast<unsigned>(rows))) return microseconds * 1.01;
+  return microseconds * (kernels < kManyKernels ? 1.04 : 1.09) + 0.5;
+}
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
@@ -60,8 +65,8 @@ Planner::Planner(Problem problem) : problem_(std::move(problem)) {
     for (const Plan& plan : candidate_plans(problem_, rows)) {
       if (problem_.batch_invariant && split_of(plan) != fixed_split) continue;
       const size_t index = std::ranges::find(shapes_, plan.shape) - shapes_.begin();
-      const double cost = estimated_microseconds(problem_, plan, rows) *
-                          (index == shapes_.size() ? kGainWorthAKernel : 1);
+      double cost = estimated_microseconds(problem_, plan, rows);
+      if (index == shapes_.size()) cost = cost_with_new_kernel(cost, rows, index);
       if (cost >= least) continue;
       least = cost;
       best = {plan, index};
@@ -73,7 +78,13 @@ Planner::Planner(Problem problem) : problem_(std::move(problem)) {
     if (best.shape == shapes_.size()) shapes_.push_back(best.plan.shape);
     return best;
   };
-  for (const int rows : kSizes) by_size_.push_back(plan_for(rows));
+  by_size_.resize(kSizes.size());
+  for (const bool powers_of_two : {true, false}) {
+    for (size_t i = 0; i < kSizes.size(); ++i) {
+      if (std::has_single_bit(static_cast<unsigned>(kSizes[i])) == powers_of_two)
+        by_size_[i] = plan_for(kSizes[i]);
+    }
+  }
   for (const int rows : kManyRows) {
     const Choice choice = plan_for(rows);
     if (std::ranges::count(for_many_rows_, choice.shape, &Choice::shape) == 0) {
