@@ -25,6 +25,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   bitkiln_cpu_kernels(avx512 FLAGS ${avx512} SOURCES ${everything})
   bitkiln_cpu_kernels(avx512_vnni FLAGS ${avx512} -mavx512vnni SOURCES int8_engine.cpp)
   bitkiln_cpu_kernels(avx512_bf16 FLAGS ${avx512} -mavx512bf16 SOURCES bf16_engine.cpp)
+  bitkiln_cpu_kernels(amx FLAGS ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8
+                      SOURCES bf16_engine.cpp int8_engine.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   bitkiln_cpu_kernels(neon FLAGS -march=armv8.2-a+dotprod SOURCES ${everything})
 else()

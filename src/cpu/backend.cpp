@@ -54,10 +54,11 @@ class CpuBackend final : public Backend {
   void prepare(DType /*dtype*/, int /*device*/) const override {}
 
   std::string explain(int64_t rows, DType dtype, int /*device*/) const override {
-    const bool splits = layer_.splits(rows, dtype);
-    const Method& method = splits ? *layer_.int8 : layer_.method_for(rows, dtype);
-    const bool fused = rows <= method.kernels.front().fused_rows / (splits ? kLimbs : 1);
-    const char* activations = splits          ? " of activations split without rounding"
+    const Route limbs = layer_.limb_route(rows, dtype);
+    const Route route = limbs ? limbs : layer_.whole_route(rows, dtype);
+    const Method& method = *route.method;
+    const bool fused = rows <= method.kernels.front().fused_rows / route.parts;
+    const char* activations = route.parts > 1 ? " of activations split without rounding"
                               : layer_.rounds ? " of activations rounded to int8"
                                               : "";
     return text("cpu {}: {}, decoded {}, {} products{}", name_of(layer_.kernels.isa),

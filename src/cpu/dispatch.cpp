@@ -19,6 +19,7 @@ BITKILN_DECLARE_KERNELS(avx_vnni)
 BITKILN_DECLARE_KERNELS(avx512)
 BITKILN_DECLARE_KERNELS(avx512_vnni)
 BITKILN_DECLARE_KERNELS(avx512_bf16)
+BITKILN_DECLARE_KERNELS(amx)
 BITKILN_DECLARE_KERNELS(neon)
 
 namespace bitkiln::cpu {
@@ -36,6 +37,8 @@ constexpr std::array kBuilds = {
             &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, nullptr},
     Kernels{Isa::kAvx512Bf16, &avx512::kRowKernels, &avx512::kTransformKernels,
             &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, &avx512_bf16::kBf16Engine},
+    Kernels{Isa::kAmx, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
+            &amx::kInt8Engine, &amx::kBf16Engine},
 #else
     Kernels{Isa::kNeon, &neon::kRowKernels, &neon::kTransformKernels, &neon::kFp32Engine,
             &neon::kInt8Engine, nullptr},

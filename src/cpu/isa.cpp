@@ -6,6 +6,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #else
 #include <sys/auxv.h>
 #endif
@@ -29,6 +31,17 @@ bool has_avx_vnni() {
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
 }
 
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+  constexpr unsigned kTilesBf16AndInt8 = 1U << 24 | 1U << 22 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kTilesBf16AndInt8) == kTilesBf16AndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
 bool runs(Isa isa) {
   switch (isa) {
     case Isa::kAvx2:
@@ -43,6 +56,8 @@ bool runs(Isa isa) {
       return runs(Isa::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case Isa::kAvx512Bf16:
       return runs(Isa::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
+    case Isa::kAmx:
+      return runs(Isa::kAvx512Bf16) && may_use_amx();
     default:
       return false;
   }
@@ -71,7 +86,8 @@ std::string names_of(const std::vector<Isa>& isas) {
 }  // namespace
 
 std::string_view name_of(Isa isa) {
-  constexpr std::array kNames{"avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "neon"};
+  constexpr std::array kNames{"avx2",        "avx_vnni", "avx512", "avx512_vnni",
+                              "avx512_bf16", "amx",      "neon"};
   return kNames.at(static_cast<size_t>(isa));
 }
 

@@ -7,7 +7,7 @@
 namespace bitkiln::cpu {
 
 // The instruction sets that kernels are built for.
-enum class Isa : uint8_t { kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon };
+enum class Isa : uint8_t { kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeon };
 
 // As BITKILN_CPU_ISA spells it: "avx2", "avx512_vnni", ...
 std::string_view name_of(Isa isa);

@@ -21,6 +21,9 @@ constexpr int kSpanUnits = kSpan / kChunk;
 // fit in 24 bits. Split into that many int8 *limbs*, a row can use the int8 engine unrounded.
 constexpr int kLimbs = 3;
 
+// A kernel may read, and ignore, this many rows of cells past the last.
+constexpr int kSpareRows = 16;
+
 // A row's true entries in one unit are `scale` times its cells, which add up to `sum`.
 struct UnitTerms {
   float sum;
@@ -29,13 +32,14 @@ struct UnitTerms {
 
 // For each row r, channel c and unit u:
 //   sums[r][c] += (Σ operand[c] · x[r] − offsets[u][c] · terms.sum) · terms.scale · scales[u][c]
-// Every path does this in the same order, so a row's bits do not depend on `rows`.
+// An engine always does this in the same order, so a row's bits do not depend on `rows`.
 struct SpanProduct {
   const std::byte* codes;
   int slots;
   int unit;
   int bits;
   int rows;
+  bool x_is_cold;          // not yet in this core's caches
   const float* scales;     // [units][kPanel]
   const float* offsets;    // [units][kPanel], or null if they are all zero
   const uint32_t* x;       // [rows][kSpan / depth] cells
@@ -59,17 +63,24 @@ struct SpanKernel {
 
 // One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.
 struct Engine {
+  // When rows that its cells cannot hold are faster split into parts that they can, than whole in
+  // fp32. Each part of each unit is scaled on its own.
+  struct Splitting {
+    int most_rows;
+    int least_unit;
+  };
+
   const char* name;
   int depth;
-  // Limbs in this engine are faster than whole rows in fp32 for up to `split_rows` rows, if units
-  // are at least `split_unit` long: each limb of each unit is scaled on its own.
-  int split_rows;
-  int split_unit;
+  Splitting splitting;
   SpanKernel (*kernel_for)(Element element, int bits, bool rounds_to_int8);
   // Narrows `count` entries, a multiple of kChunk, that the cells' type holds exactly.
   void (*encode)(const float* values, int count, uint32_t* cells);
   // For the benchmark: multiplies registers as fast as it can, and returns how many products.
   int64_t (*spin)(int64_t rounds);
+  // If not null, a thread calls these around its products of more than `fused_rows` rows.
+  void (*claim_registers)(int unit);
+  void (*release_registers)();
 };
 
 // One span's entries of a panel's tables.
@@ -110,10 +121,11 @@ struct RowKernels {
   // Fills in each unit's terms for a kernel's `factor`, after rounding it to int8 if asked to.
   void (*measure_units)(float* values, int count, int unit, bool round, float factor,
                         UnitTerms* terms);
-  // Fills limbs[kLimbs][kSpan] and, `stride` apart, their terms. If they would not hold the values
-  // exactly, the terms are zero and it returns false.
-  bool (*split_units)(const float* values, int count, int unit, float* limbs, UnitTerms* terms,
-                      int64_t stride);
+  // Fills limbs[kLimbs][kSpan] and their terms[kLimbs][kSpanUnits]. If they would not hold the
+  // values exactly, the terms are zero and it returns false.
+  bool (*split_units)(const float* values, int count, int unit, float* limbs, UnitTerms* terms);
+  // Moves the part of each value that a bf16 holds to `heads`. Three such parts make any float.
+  void (*peel)(float* values, int count, float* heads);
   // Stores values · channel_factors · row_factor + bias.
   void (*finish)(const float* values, int64_t count, const Finish& finish, DType dtype,
                  void* destination);

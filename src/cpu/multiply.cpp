@@ -21,19 +21,32 @@ struct Block {
   int64_t rows;
   int64_t first_panel;
   int64_t panels;
-  float* sums;  // [panels][rows][kPanel]
+  int64_t parts;
+  float* sums;  // [panels][rows][parts][kPanel]
 
-  float* sums_of(int64_t panel, int64_t row) const { return sums + (panel * rows + row) * kPanel; }
+  float* sums_of(int64_t panel, int64_t row) const {
+    return sums + (panel * rows + row) * parts * kPanel;
+  }
 };
 
 void start_sums(const Batch& batch, const Block& block) {
+  std::fill(block.sums, block.sums_of(block.panels, 0), 0.0F);
   const float* initial =
       batch.layer.layout.initial_sums(batch.call.packed + batch.layer.blueprint.matrix_offset);
-  if (initial == nullptr) return std::fill(block.sums, block.sums_of(block.panels, 0), 0.0F);
-  for (int64_t panel = 0; panel < block.panels; ++panel) {
+  for (int64_t panel = 0; initial != nullptr && panel < block.panels; ++panel) {
     for (int64_t row = 0; row < block.rows; ++row) {
       std::copy_n(initial + (block.first_panel + panel) * kPanel, kPanel,
                   block.sums_of(panel, row));
+    }
+  }
+}
+
+// Leaves each row's total in its first part.
+void add_up_parts(const Batch& batch, const Block& block, int64_t panel) {
+  for (int64_t part = 1; part < block.parts; ++part) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      float* sums = block.sums_of(panel, row);
+      batch.layer.kernels.rows->add(sums, kPanel, sums + part * kPanel);
     }
   }
 }
@@ -49,14 +62,24 @@ class SpanMultiplier {
         unit_factors_(batch.layer.blueprint.unit_factors.in(batch.call.packed)),
         cells_(batch.cells(operands, 0, 0)),
         terms_(batch.terms(operands, 0, 0)),
-        span_rows_(batch.rows * operands.parts) {
+        batch_rows_(batch.rows),
+        parts_(operands.parts) {
     tables_.kind = layout_.format().scales;
     tables_.narrow_zero_points = layout_.narrow_zero_points();
-    product_.rows = static_cast<int>(rows);
+    product_.rows = static_cast<int>(rows * parts_);
     product_.scales = layout_.format().rounds_to_int8 ? kConstant<1>.data() : scales_.data();
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
   }
+
+  SpanMultiplier(const SpanMultiplier&) = delete;
+  SpanMultiplier& operator=(const SpanMultiplier&) = delete;
+
+  ~SpanMultiplier() {
+    if (holds_registers_) method_.engine->release_registers();
+  }
+
+  void set_x_is_cold(bool cold) { product_.x_is_cold = cold; }
 
   // Adds to `sums` the product of one span of one panel with the rows from `row` on.
   void add(int64_t index, int64_t panel, int64_t row, float* sums) {
@@ -72,8 +95,8 @@ class SpanMultiplier {
 
     product_.codes = matrix_ + layout_.codes_at(panel, span.first_word);
     product_.slots = span.slots;
-    product_.x = cells_ + (index * span_rows_ + row) * row_cells_;
-    product_.terms = terms_ + (index * span_rows_ + row) * kSpanUnits;
+    product_.x = cells_ + (index * batch_rows_ + row) * parts_ * row_cells_;
+    product_.terms = terms_ + (index * batch_rows_ + row) * parts_ * kSpanUnits;
     product_.sums = sums;
     multiply_(product_);
   }
@@ -97,6 +120,11 @@ class SpanMultiplier {
     }
     product_.unit = segment.unit;
     product_.bits = segment.bits;
+    if (method_.engine->claim_registers != nullptr &&
+        product_.rows > method_.kernels[index].fused_rows) {
+      method_.engine->claim_registers(segment.unit);
+      holds_registers_ = true;
+    }
   }
 
   alignas(64) UnitTable scales_;
@@ -108,29 +136,28 @@ class SpanMultiplier {
   const float* unit_factors_;
   const uint32_t* cells_;
   const UnitTerms* terms_;
-  int64_t span_rows_;
+  int64_t batch_rows_;
+  int64_t parts_;
   int64_t row_cells_ = method_.row_cells();
   int segment_ = -1;
+  bool holds_registers_ = false;
   decltype(SpanKernel::multiply) multiply_ = nullptr;
   SpanTables tables_{};
   SpanProduct product_{};
 };
 
 void sum_whole_rows(const Batch& batch, const Block& block) {
-  start_sums(batch, block);
   SpanMultiplier whole(batch, batch.plan.whole, block.rows);
   for (int64_t span = 0, spans = std::ssize(batch.layer.layout.spans()); span < spans; ++span) {
     for (int64_t panel = 0; panel < block.panels; ++panel) {
+      whole.set_x_is_cold(panel == 0 && !batch.plan.x_stays_cached);
       whole.add(span, block.first_panel + panel, block.first_row, block.sums_of(panel, 0));
     }
   }
 }
 
-// The block is one panel of all the batch's rows.
 void sum_limbs(const Batch& batch, const Block& block) {
-  const int64_t size = block.rows * kPanel;
-  std::fill_n(block.sums, kLimbs * size, 0.0F);
-  SpanMultiplier limbs(batch, batch.plan.limbs, kLimbs * block.rows);
+  SpanMultiplier limbs(batch, batch.plan.limbs, block.rows);
   SpanMultiplier whole(batch, batch.plan.whole, 1);
   const bool* unsplit = &batch.unsplit(0, 0);
   for (int64_t span = 0, spans = std::ssize(batch.layer.layout.spans()); span < spans; ++span) {
@@ -140,9 +167,6 @@ void sum_limbs(const Batch& batch, const Block& block) {
       any_split = any_split || !*unsplit;
     }
     if (any_split) limbs.add(span, block.first_panel, 0, block.sums);
-  }
-  for (int64_t limb = 1; limb < kLimbs; ++limb) {
-    batch.layer.kernels.rows->add(block.sums, size, block.sums + limb * size);
   }
 }
 
@@ -211,11 +235,16 @@ void multiply_block(const Batch& batch, int64_t index, float* scratch) {
   const int64_t across = blocks_across(batch);
   const int64_t first_row = index / across * plan.block_rows;
   const int64_t first_panel = index % across * plan.block_panels;
-  const Block block{first_row, std::min(plan.block_rows, batch.rows - first_row), first_panel,
+  const Block block{first_row,
+                    std::min(plan.block_rows, batch.rows - first_row),
+                    first_panel,
                     std::min(plan.block_panels, batch.layer.layout.panels() - first_panel),
+                    std::max(plan.whole.parts, plan.limbs.parts),
                     scratch};
-  (plan.limbs.method != nullptr ? sum_limbs : sum_whole_rows)(batch, block);
+  start_sums(batch, block);
+  (plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
   for (int64_t panel = 0; panel < block.panels; ++panel) {
+    add_up_parts(batch, block, panel);
     (batch.layer.after ? write_products : write_outputs)(batch, block, panel);
   }
 }

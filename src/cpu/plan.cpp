@@ -1,5 +1,7 @@
 #include "cpu/plan.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -13,8 +15,14 @@ constexpr int64_t kMaxBatchRows = 512;
 constexpr int64_t kMaxBatchBytes = 24 << 20;  // malloc keeps up to 32 MiB mapped between calls
 constexpr int64_t kMaxBlockRows = 256;        // decoding then costs about 2% of the products
 
-// A block's sums, and the part of x that it reuses, each stay in a second-level cache of 512 KiB.
-constexpr int64_t kCachedBytes = 256 << 10;
+constexpr int64_t kClaimedBytes = 256 << 10;
+
+// A block's sums, or the part of x that it reuses, can count on this much second-level cache.
+int64_t cached_bytes() {
+  static const int64_t bytes =
+      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 3, 256 << 10, 1 << 20);
+  return bytes;
+}
 
 // Less work than this, in products of one row, is done sooner than another thread can join in.
 constexpr int64_t kWorkPerThread = 1 << 17;
@@ -28,6 +36,12 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
     if (method.kernels.back().multiply == nullptr) return std::nullopt;
   }
   return method;
+}
+
+bool splitting_pays(const Method& method, const MatrixFormat& format, int64_t rows) {
+  const Engine::Splitting& limits = method.engine->splitting;
+  return rows <= limits.most_rows &&
+         std::ranges::min(format.segments, {}, &Segment::unit).unit >= limits.least_unit;
 }
 
 // The size of each of the fewest equal parts of `total` that are no larger than `limit`.
@@ -64,38 +78,38 @@ Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
   int8 = method_of(kernels.int8, format);
 }
 
-const Method& Layer::method_for(int64_t rows, DType dtype) const {
+Route Layer::whole_route(int64_t rows, DType dtype) const {
   // Codes that an engine decodes only into a buffer take it longer than a few rows can repay.
   const auto pays = [&](const Method& method) {
     constexpr int64_t kRowsToRepay = 4;
     return method.kernels.front().fused_rows > 0 ||
            (rows >= kRowsToRepay && !options.batch_invariant);
   };
-  if (int8 && rounds && pays(*int8)) return *int8;
-  if (bf16 && keeps_bits && dtype == DType::kBF16 && pays(*bf16)) return *bf16;
-  return *fp32;
+  if (int8 && rounds && pays(*int8)) return {&*int8};
+  if (bf16 && !rounds && pays(*bf16)) {
+    // Each part takes 8 bits of the significand.
+    const int parts = !keeps_bits || dtype == DType::kF32 ? 3 : (dtype == DType::kF16 ? 2 : 1);
+    if (parts == 1 || splitting_pays(*bf16, layout.format(), rows)) return {&*bf16, parts};
+  }
+  return {&*fp32};
 }
 
-bool Layer::splits(int64_t rows, DType dtype) const {
-  const auto is_long = [&](const Segment& segment) {
-    return segment.unit >= int8->engine->split_unit;
-  };
-  return int8 && rows <= int8->engine->split_rows && keeps_bits && dtype != DType::kF32 &&
-         !options.batch_invariant && !layout.format().rounds_to_int8 &&
-         &method_for(rows, dtype) == &*fp32 &&
-         std::ranges::all_of(layout.format().segments, is_long);
+Route Layer::limb_route(int64_t rows, DType dtype) const {
+  const bool fits = int8 && keeps_bits && dtype != DType::kF32 && !layout.format().rounds_to_int8;
+  const bool pays = fits && splitting_pays(*int8, layout.format(), rows) &&
+                    whole_route(rows, dtype).method == &*fp32;
+  return pays && !options.batch_invariant ? Route{&*int8, kLimbs} : Route{};
 }
 
 Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
-    : whole{&layer.method_for(rows, dtype)} {
-  if (layer.splits(rows, dtype)) limbs = {&*layer.int8, kLimbs};
+    : whole{layer.whole_route(rows, dtype)}, limbs{layer.limb_route(rows, dtype)} {
   const Layout& layout = layer.layout;
   const int64_t spans = std::ssize(layout.spans());
   const int64_t panels = layout.panels();
-  const int64_t cell_bytes = spans * whole.method->row_cells() * 4;
+  const int64_t cell_bytes = spans * whole.parts * whole.method->row_cells() * 4;
   const int64_t term_bytes = spans * kSpanUnits * int64_t{sizeof(UnitTerms)};
   const int64_t product_bytes = layer.after ? panels * kPanel * 4 : 0;
-  const int64_t row_bytes = cell_bytes + term_bytes + product_bytes;
+  const int64_t row_bytes = cell_bytes + whole.parts * term_bytes + product_bytes;
   batch_rows = even_part(rows, std::min(kMaxBatchRows, kMaxBatchBytes / row_bytes));
 
   const int64_t work = layer.slots * panels * kPanel * ceil_div(batch_rows, 2);
@@ -106,24 +120,26 @@ Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
   constexpr int64_t kLeastSplitRows = 24;
   const int64_t wanted = workers == 1 ? 1 : workers * kBlocksPerWorker;
   const int64_t split_rows = std::max(batch_rows / ceil_div(wanted, panels), kLeastSplitRows);
-  block_rows = even_part(batch_rows, std::min(kMaxBlockRows, split_rows));
+  block_rows = even_part(batch_rows, std::min(kMaxBlockRows / whole.parts, split_rows));
   const int64_t share = std::max<int64_t>(panels * ceil_div(batch_rows, block_rows) / wanted, 1);
-  const bool x_stays_cached = limbs.method != nullptr || block_rows * cell_bytes <= kCachedBytes;
-  block_panels = x_stays_cached ? 1 : std::min(share, kCachedBytes / (block_rows * kPanel * 4));
+  const int64_t cached = cached_bytes();
+  const int64_t sum_floats = block_rows * std::max(whole.parts, limbs.parts) * kPanel;
+  x_stays_cached = limbs || block_rows * cell_bytes <= cached;
+  block_panels = x_stays_cached ? 1 : std::min(share, cached / (sum_floats * 4));
   // A worker prefetches past the end of its claim, which is wasted unless that is long.
   claimed_blocks =
-      x_stays_cached ? std::min(share, ceil_div(kCachedBytes, layout.panel_bytes())) : 1;
+      x_stays_cached ? std::min(share, ceil_div(kClaimedBytes, layout.panel_bytes())) : 1;
 
   row_floats = round_up(std::max({layer.columns, layer.slots, product_bytes / 4}), kPanel);
-  scratch_bytes = 4 * std::max(2 * row_floats, block_rows * block_panels * kPanel * limbs.parts);
+  scratch_bytes = 4 * std::max(2 * row_floats, block_panels * sum_floats);
   workspace_bytes = 0;
   const auto reserve = [&](int64_t bytes) {
     return std::exchange(workspace_bytes, workspace_bytes + round_up(bytes, 64));
   };
   for (Operands* operands : {&whole, &limbs}) {
-    if (operands->method == nullptr) continue;
-    operands->cells =
-        reserve(batch_rows * operands->parts * spans * operands->method->row_cells() * 4);
+    if (!*operands) continue;
+    operands->cells = reserve((batch_rows * operands->parts * spans + kSpareRows) *
+                              operands->method->row_cells() * 4);
     operands->terms = reserve(batch_rows * operands->parts * term_bytes);
   }
   unsplit = reserve(batch_rows * spans);

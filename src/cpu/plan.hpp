@@ -21,13 +21,21 @@ struct Method {
   int64_t row_cells() const { return kSpan / engine->depth; }
 };
 
+// A method, and how many rows of its cells each row of x becomes. Their products are added up.
+struct Route {
+  const Method* method = nullptr;
+  int parts = 1;
+
+  explicit operator bool() const { return method != nullptr; }
+};
+
 struct Layer {
   Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa);
 
-  const Method& method_for(int64_t rows, DType dtype) const;
-  // Whether rows go as limbs through `int8` wherever that is exact, and through their method
-  // elsewhere.
-  bool splits(int64_t rows, DType dtype) const;
+  // The route that can take all of these rows.
+  Route whole_route(int64_t rows, DType dtype) const;
+  // If present, a faster one for those spans of them that limbs hold exactly.
+  Route limb_route(int64_t rows, DType dtype) const;
 
   Blueprint blueprint;
   LayerOptions options;
@@ -38,9 +46,8 @@ struct Layer {
   HadamardTransform before;
   HadamardTransform after;
   bool rounds_units;  // each unit of x is rounded to int8 with a step of its own
-
-  bool rounds;      // that, or the format itself rounds x
-  bool keeps_bits;  // the entries of x reach the matrix as they are
+  bool rounds;        // that, or the format itself rounds x
+  bool keeps_bits;    // the entries of x reach the matrix as they are
 
   // Each is present if this CPU has the engine, and the engine a kernel for these codes.
   std::optional<Method> fp32;
@@ -54,16 +61,15 @@ struct Layer {
 struct Plan {
   Plan(const Layer& layer, int64_t rows, DType dtype, int threads);
 
-  // Where rows are kept in the workspace for one method.
-  struct Operands {
-    const Method* method = nullptr;
-    int parts = 1;      // the rows that each row of x becomes
-    int64_t cells = 0;  // [span][part][row][row_cells()]
-    int64_t terms = 0;  // [span][part][row][kSpanUnits]
+  // Where the workspace holds the rows for one route.
+  struct Operands : Route {
+    int64_t cells = 0;  // [span][row][part][row_cells()]
+    int64_t terms = 0;  // [span][row][part][kSpanUnits]
   };
 
   Operands whole;
-  Operands limbs;  // without a method unless the layer splits these rows, which are then one block
+  Operands limbs;       // if present, a block is one panel of all the rows
+  bool x_stays_cached;  // from one block to the next
   int64_t batch_rows;
   int64_t block_rows;
   int64_t block_panels;
@@ -93,10 +99,10 @@ struct Batch {
     return reinterpret_cast<T*>(call.workspace + offset);
   }
   uint32_t* cells(const Plan::Operands& of, int64_t span, int64_t row) const {
-    return at<uint32_t>(of.cells) + (span * of.parts * rows + row) * of.method->row_cells();
+    return at<uint32_t>(of.cells) + (span * rows + row) * of.parts * of.method->row_cells();
   }
   UnitTerms* terms(const Plan::Operands& of, int64_t span, int64_t row) const {
-    return at<UnitTerms>(of.terms) + (span * of.parts * rows + row) * kSpanUnits;
+    return at<UnitTerms>(of.terms) + (span * rows + row) * of.parts * kSpanUnits;
   }
   bool& unsplit(int64_t span, int64_t row) const {
     return at<bool>(plan.unsplit)[span * rows + row];

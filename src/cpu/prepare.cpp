@@ -35,27 +35,28 @@ bool encode_limbs(const Batch& batch, int64_t index, int64_t row, const float* v
   const Plan::Operands& limbs = batch.plan.limbs;
   alignas(64) std::array<float, size_t{kLimbs} * kSpan> digits;
   const bool exact = batch.layer.kernels.rows->split_units(
-      values, span.slots, span.unit, digits.data(), batch.terms(limbs, index, row),
-      batch.rows * kSpanUnits);
+      values, span.slots, span.unit, digits.data(), batch.terms(limbs, index, row));
   for (int64_t limb = 0; limb < kLimbs; ++limb) {
     limbs.method->engine->encode(digits.data() + limb * kSpan, span.slots,
-                                 batch.cells(limbs, index, limb * batch.rows + row));
+                                 batch.cells(limbs, index, row) + limb * limbs.method->row_cells());
   }
   batch.unsplit(index, row) = !exact;
   return exact;
 }
 
-void encode_row(const Batch& batch, int64_t row, float* values) {
-  const Layer& layer = batch.layer;
+void encode_whole(const Batch& batch, int64_t index, int64_t row, float* values) {
+  const Span& span = batch.layer.layout.spans()[index];
+  const RowKernels& kernels = *batch.layer.kernels.rows;
   const Plan::Operands& whole = batch.plan.whole;
-  for (int64_t index = 0; index < std::ssize(layer.layout.spans()); ++index) {
-    const Span& span = layer.layout.spans()[index];
-    float* own = values + span.first_slot;
-    if (batch.plan.limbs.method != nullptr && encode_limbs(batch, index, row, own)) continue;
-    layer.kernels.rows->measure_units(own, span.slots, span.unit, layer.rounds_units,
-                                      whole.method->kernels[span.segment].factor,
-                                      batch.terms(whole, index, row));
-    whole.method->engine->encode(own, span.slots, batch.cells(whole, index, row));
+  alignas(64) std::array<float, kSpan> heads;
+  for (int64_t part = 0; part < whole.parts; ++part) {
+    float* own = part + 1 < whole.parts ? heads.data() : values;
+    if (own != values) kernels.peel(values, span.slots, own);
+    kernels.measure_units(own, span.slots, span.unit, batch.layer.rounds_units,
+                          whole.method->kernels[span.segment].factor,
+                          batch.terms(whole, index, row) + part * kSpanUnits);
+    whole.method->engine->encode(own, span.slots,
+                                 batch.cells(whole, index, row) + part * whole.method->row_cells());
   }
 }
 
@@ -99,7 +100,11 @@ void prepare_row(const Batch& batch, int64_t row, float* scratch) {
   if (before.rounds_to_int8) factor = round_row(kernels, values, spare, layer.slots);
 
   batch.row_factor(row) = factor;
-  encode_row(batch, row, values);
+  for (int64_t index = 0; index < std::ssize(layer.layout.spans()); ++index) {
+    float* own = values + layer.layout.spans()[index].first_slot;
+    const bool split = batch.plan.limbs && encode_limbs(batch, index, row, own);
+    if (!split) encode_whole(batch, index, row, own);
+  }
 }
 
 }  // namespace bitkiln::cpu

@@ -23,7 +23,8 @@ TEST_P(Integers, EveryWidthAndUnitMatches) {
 
 TEST_P(Integers, EveryNumberOfRowsMatches) {
   const Weight weight = random_weight({.symmetric = false, .bias = true});
-  expect_matches(weight, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 24, 25, 257, 513, 1100});
+  expect_matches(weight, {1,  2,  3,  4,  5,  6,  7,  8,  9,   10,  11,  12,
+                          13, 16, 17, 24, 25, 32, 33, 49, 257, 513, 1100});
 }
 
 TEST_P(Integers, RandomShapesMatch) {
@@ -131,7 +132,7 @@ TEST_P(Integers, EveryEntryOfARowSurvivesExactly) {
   for (int n = 0; n < 256; ++n) words[n * 32 + n / 8] += 1U << n % 8 * 4;
   const CpuLayer layer = pack(weight);
   std::mt19937 random(2);
-  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
     for (int spread = 1; spread < 200; ++spread) {
       Tensor x = random_normal(dtype, {1 + spread % 5, 256}, spread);
       for (int64_t i = 0; i < x.size(); ++i) {
@@ -180,9 +181,9 @@ TEST_P(Integers, Int8ActivationsErrByUnderTwoPercent) {
     for (const int group_size : {16, 32, 128, 416}) {
       const Weight weight = random_weight({416, 130, bits, group_size, bits % 2 == 0});
       const CpuLayer layer = pack(weight, {Activations::kInt8});
-      const Tensor x = random_normal(DType::kF32, {19, 416});
+      const Tensor x = random_normal(DType::kF32, {37, 416});
       const Tensor expected = reference_multiply(weight, x, own_threads());
-      for (const int64_t rows : {1, 2, 3, 4, 5, 8, 19}) {
+      for (const int64_t rows : {1, 2, 3, 4, 5, 8, 19, 37}) {
         const double error = relative_l2_error(layer(rows_of(x, 0, rows)), expected);
         EXPECT_LT(error, 0.02) << layer.backend().explain(rows, DType::kF32, 0);
         EXPECT_GT(error, 0.001) << "the rows were not rounded";

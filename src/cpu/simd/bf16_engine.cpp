@@ -1,10 +1,18 @@
-// Dot products of bf16 pairs, for rows that are bf16 already. Every code is exactly a bf16 too, and
-// scales come after the sums, so nothing is rounded that the fp32 engine would keep.
-#include "cpu/simd/codes.hpp"
-#include "cpu/simd/tile.hpp"
+// Dot products of bf16 pairs, for rows that are bf16 or split into it. Every code is exactly a bf16
+// too, and scales come after the sums, so nothing is rounded that the fp32 engine would keep.
+#include "cpu/simd/engine.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
+
+#if defined(__AMX_TILE__)
+// The CPUs that have AMX are slow at bf16 dot products in vector registers.
+constexpr int kMostFusedRows = 0;
+constexpr Engine::Splitting kSplitting{.most_rows = INT32_MAX, .least_unit = 64};
+#else
+constexpr int kMostFusedRows = 4;
+constexpr Engine::Splitting kSplitting{};
+#endif
 
 BITKILN_INLINE U32 pair_of(F32 first, F32 second) {
   return as<U32>(first) >> 16 | (as<U32>(second) & 0xFFFF0000);
@@ -38,7 +46,7 @@ struct Bf16 {
 
   template <class Codes>
   static SpanKernel of() {
-    constexpr int kFusedRows = Codes::kLooksUp ? 4 : 0;
+    constexpr int kFusedRows = Codes::kLooksUp ? kMostFusedRows : 0;
     return {multiply_span<Bf16, Codes, kFusedRows>, Codes::kFactor, Codes::kCentre, kFusedRows};
   }
 };
@@ -57,6 +65,6 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kBf16Engine{"bf16", Bf16::kDepth, 0, 0, kernel_for, encode, spin<Bf16>};
+extern constinit const Engine kBf16Engine = engine_of<Bf16>("bf16", kernel_for, encode, kSplitting);
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -1,6 +1,5 @@
 // Fused multiply-adds in fp32: the engine that runs every format.
-#include "cpu/simd/codes.hpp"
-#include "cpu/simd/tile.hpp"
+#include "cpu/simd/engine.hpp"
 #include "cpu/simd/trellis.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
@@ -72,6 +71,6 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kFp32Engine{"fp32", Fp32::kDepth, 0, 0, kernel_for, encode, spin<Fp32>};
+extern constinit const Engine kFp32Engine = engine_of<Fp32>("fp32", kernel_for, encode, {});
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

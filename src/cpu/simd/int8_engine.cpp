@@ -1,6 +1,5 @@
 // Dot products of bytes, for integer codes and rows that are rounded or split to int8.
-#include "cpu/simd/codes.hpp"
-#include "cpu/simd/tile.hpp"
+#include "cpu/simd/engine.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
@@ -28,8 +27,7 @@ struct Int8 {
 
 #if BITKILN_HAS_BYTE_DOT
   static constexpr int kMaxBits = 8;
-  static constexpr int kSplitRows = 4;
-  static constexpr int kSplitUnit = 32;
+  static constexpr Engine::Splitting kSplitting{.most_rows = 4, .least_unit = 32};
   static constexpr int kBatch = 1;
   static constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int kTileRows = 6;
@@ -41,8 +39,7 @@ struct Int8 {
 #else
   // Widening takes as long as multiplying, so it is shared by as many products as 16 bits hold.
   static constexpr int kMaxBits = 5;
-  static constexpr int kSplitRows = 1;
-  static constexpr int kSplitUnit = 128;
+  static constexpr Engine::Splitting kSplitting{.most_rows = 1, .least_unit = 128};
   static constexpr int kBatch = 4;
   static constexpr int kTileVectors = kRegisters / 16;
   static constexpr int kTileRows = 8;
@@ -83,7 +80,7 @@ void encode(const float* values, int count, uint32_t* cells) {
 
 }  // namespace
 
-extern const Engine kInt8Engine{"int8",     Int8::kDepth, Int8::kSplitRows, Int8::kSplitUnit,
-                                kernel_for, encode,       spin<Int8>};
+extern constinit const Engine kInt8Engine =
+    engine_of<Int8>("int8", kernel_for, encode, Int8::kSplitting);
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

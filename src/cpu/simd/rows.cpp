@@ -110,8 +110,7 @@ void measure_units(float* values, int count, int unit, bool round, float factor,
   }
 }
 
-BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, UnitTerms* terms,
-                               int64_t stride) {
+BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, UnitTerms* terms) {
   // Limbs from -128 to 127 reach 0x7F7F7F, a little short of 2^23, hence the margin.
   const uint32_t exponent = as<uint32_t>(unit_peak(values, unit) * 1.01F) & 0x7F800000;
   float step = as<float>(exponent) * 0x1p-22F;
@@ -132,21 +131,27 @@ BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, Unit
   }
   BITKILN_UNROLL
   for (int limb = 0; limb < kLimbs; ++limb, step *= 256) {
-    terms[limb * stride] = {sum_of_lanes(sums[limb]), step};
+    terms[limb * kSpanUnits] = {sum_of_lanes(sums[limb]), step};
   }
   return largest_magnitude(error) == 0;
 }
 
-bool split_units(const float* values, int count, int unit, float* limbs, UnitTerms* terms,
-                 int64_t stride) {
+bool split_units(const float* values, int count, int unit, float* limbs, UnitTerms* terms) {
   bool exact = true;
   for (int i = 0, u = 0; i < count; i += unit, ++u) {
-    exact &= split_unit(values + i, unit, limbs + i, terms + u, stride);
+    exact &= split_unit(values + i, unit, limbs + i, terms + u);
   }
-  for (int i = 0; !exact && i < kLimbs * kSpanUnits; ++i) {
-    terms[i / kSpanUnits * stride + i % kSpanUnits] = {};
-  }
+  for (int i = 0; !exact && i < kLimbs * kSpanUnits; ++i) terms[i] = {};
   return exact;
+}
+
+void peel(float* values, int count, float* heads) {
+  for (int i = 0; i < count; i += kLanes) {
+    const auto value = load<F32>(values + i);
+    const auto head = as<F32>(as<U32>(value) & 0xFFFF0000);
+    store(heads + i, head);
+    store<F32>(values + i, value == head ? F32{} : value - head);  // infinity leaves no NaN
+  }
 }
 
 // Fills table[units][kPanel] with entries(unit, channel).
@@ -253,6 +258,7 @@ extern const RowKernels kRowKernels{
     .round_to_int8 = round_to_int8,
     .measure_units = measure_units,
     .split_units = split_units,
+    .peel = peel,
     .finish = finish_row,
     .read = read,
 };
