@@ -1,0 +1,130 @@
+"""The model that a command reads, and the one that it writes. Nothing here imports torch."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from bitkiln._checkpoint import Checkpoint
+from bitkiln._errors import Error, FormatError
+from bitkiln._native import Handle, function
+
+_describe = function("bitkiln_private_conversion_describe", c_void_p, result=c_char_p)
+_step = function("bitkiln_private_conversion_step", c_void_p, c_char_p, c_int64)
+
+# What a model needs beside its weights: its tokenizer, templates, code and licence.
+_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
+_ABOUT_THE_WEIGHTS = re.compile(r"config\.json|.*\.index\.json|.*quant.*\.json")
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a directory, a safetensors file, or a name on the hub"
+    )
+
+
+def locate(model: str) -> Path:
+    """Downloads a model that is not on disk."""
+    if os.path.lexists(model):
+        return Path(model)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".safetensors"):
+        raise FormatError(f"{model} does not exist")
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(model, allow_patterns=["*.safetensors", *_COMPANIONS]))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(f"{model} does not exist here, and cannot be downloaded: {cause}") from error
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.2f} GiB"
+
+
+@contextlib.contextmanager
+def _exiting_when_terminated() -> Iterator[None]:
+    """Lets clean-up run on SIGTERM, as it does on Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _check_free(output: Path, is_file: bool) -> None:
+    is_empty_directory = not is_file and output.is_dir() and not any(output.iterdir())
+    if os.path.lexists(output) and not is_empty_directory:
+        raise Error(f"{output} exists already; remove it, or choose another name")
+
+
+class Conversion:
+    """A planned rewriting of a checkpoint."""
+
+    def __init__(self, pointer: int, source: Path, checkpoint: Checkpoint) -> None:
+        self._handle = Handle(pointer, "bitkiln_private_conversion_free")
+        self._checkpoint = checkpoint  # the plan refers to it
+        self._directory = source if source.is_dir() else source.parent
+        self._facts = json.loads(_describe(self._handle))
+
+    def write(self, output: Path, activity: str, is_file: bool = False) -> dict[str, Any]:
+        """Builds the model beside `output` and renames it, so that it is there whole or not at all."""
+        output = output.resolve()
+        _check_free(output, is_file)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            _exiting_when_terminated(),
+            tempfile.TemporaryDirectory(prefix=".bitkiln-partial-", dir=output.parent) as scratch,
+        ):
+            # A temporary directory is private, but one made inside it has the usual permissions.
+            staged = Path(scratch, "model")
+            staged.mkdir()
+            weights = staged / "model.safetensors"
+            self._write_weights(weights, activity)
+            size = weights.stat().st_size
+            if not is_file:
+                self._write_companions(staged)
+            _check_free(output, is_file)
+            (weights if is_file else staged).rename(output)
+        converted, skipped = self._facts["converted"], self._facts["skipped"]
+        return {"output": str(output), "bytes": size, "layers": converted, "left_dense": skipped}
+
+    def _write_weights(self, path: Path, activity: str) -> None:
+        from tqdm import tqdm
+
+        sizes = self._facts["step_bytes"]
+        with tqdm(desc=activity, total=sum(sizes), unit="B", unit_scale=True) as progress:
+            for index, size in enumerate(sizes):
+                _step(self._handle, path, index)
+                progress.update(size)
+
+    def _write_companions(self, directory: Path) -> None:
+        for name, content in (
+            ("config.json", self._facts["config"]),
+            ("quantize_config.json", self._facts["quantization_config"]),
+        ):
+            if content is not None:
+                (directory / name).write_text(json.dumps(content, indent=2) + "\n")
+        if self._facts["config"] is None:
+            return  # the weights lie among files that are no model's
+        for pattern in _COMPANIONS:
+            for path in self._directory.glob(pattern):
+                if path.is_file() and not _ABOUT_THE_WEIGHTS.fullmatch(path.name):
+                    shutil.copyfile(path, directory / path.name)

@@ -1,0 +1,67 @@
+// For the commands quantize and dequantize, which take the steps one by one, so that they can show
+// progress and be interrupted. A conversion refers to its checkpoint.
+
+#include <memory>
+
+#include "api/boundary.hpp"
+#include "api/checkpoint_handle.hpp"
+#include "formats/writers/conversion.hpp"
+
+using namespace bitkiln;
+using namespace bitkiln::api;
+
+struct bitkiln_conversion {
+  Conversion plan;
+  std::unique_ptr<SafetensorsWriter> file;
+};
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_quantization(
+    const bitkiln_checkpoint* checkpoint, int32_t bits, int64_t group_size, int32_t symmetric,
+    bitkiln_conversion** conversion) {
+  return guard([&] {
+    const RoundingScheme scheme{bits, group_size, symmetric != 0};
+    *conversion = new bitkiln_conversion{plan_quantization(checkpoint->value, scheme), nullptr};
+  });
+}
+
+// `dtype` is a name, or null for the model's own.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_dequantization(
+    const bitkiln_checkpoint* checkpoint, const char* dtype, bitkiln_conversion** conversion) {
+  return guard([&] {
+    const std::optional<DType> type = dtype == nullptr ? std::nullopt : dtype_named(dtype);
+    *conversion = new bitkiln_conversion{plan_dequantization(checkpoint->value, type), nullptr};
+  });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_conversion_describe(
+    const bitkiln_conversion* conversion, const char** json) {
+  return guard([&] {
+    const Conversion& plan = conversion->plan;
+    Json steps = Json::array({});
+    for (const Conversion::Step& step : plan.steps) steps.items.push_back(Json::number(step.bytes));
+    Json skipped = Json::array({});
+    for (const std::string& name : plan.skipped_modules) skipped.items.push_back(Json::string(name));
+    Json facts = Json::object();
+    facts.add("step_bytes", steps);
+    facts.add("converted", Json::number(plan.converted_modules));
+    facts.add("skipped", skipped);
+    facts.add("config", plan.model_config.value_or(Json{}));
+    facts.add("quantization_config", plan.quantization_config.value_or(Json{}));
+    return_text(facts.dump(), json);
+  });
+}
+
+// The first step creates the file, and the last completes it.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_conversion_step(bitkiln_conversion* conversion,
+                                                               const char* path, int64_t step) {
+  return guard([&] {
+    const Conversion& plan = conversion->plan;
+    if (!conversion->file) conversion->file = std::make_unique<SafetensorsWriter>(path, plan.outlines);
+    plan.steps.at(step).run(*conversion->file, own_threads());
+    if (step + 1 == std::ssize(plan.steps)) conversion->file->finish();
+  });
+}
+
+BITKILN_PRIVATE void bitkiln_private_conversion_free(bitkiln_conversion* conversion) {
+  delete conversion;
+}
