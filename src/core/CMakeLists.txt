@@ -2,10 +2,12 @@ bitkiln_component(core
   SOURCES
     arrangement.cpp
     dtype.cpp
+    float_rows.cpp
     hadamard_matrices.cpp
     lowering.cpp
     matrix.cpp
     reference.cpp
+    reference_decoder.cpp
     tensor.cpp
     text.cpp
     threads.cpp

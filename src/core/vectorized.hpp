@@ -1,20 +1,28 @@
 #pragma once
 
+// For code outside the backends, whose results are the same on every instruction set.
+#if defined(__x86_64__)
+#define BITKILN_AVX2 gnu::target("avx2,f16c")
+#endif
+
 namespace bitkiln {
 
-#if defined(__x86_64__)
+#ifdef BITKILN_AVX2
+inline bool has_avx2() { return __builtin_cpu_supports("avx2"); }
+
 template <class Body>
-[[gnu::target("avx2,f16c"), gnu::flatten]] void run_with_avx2(const Body& body) {
-  body();
+[[BITKILN_AVX2, gnu::flatten]] void run_with_avx2(const Body& body) {
+  const Body local = body;  // stores of bytes could alias the original's captures
+  local();
 }
 #endif
 
-// Runs plain loops, and all that they call inline, compiled for 256-bit vectors if the CPU has them.
-// The results are the same either way.
+// Runs plain loops, and all that they call inline, compiled for 256-bit vectors if the CPU has
+// them.
 template <class Body>
 void run_vectorized(const Body& body) {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2")) return run_with_avx2(body);
+#ifdef BITKILN_AVX2
+  if (has_avx2()) return run_with_avx2(body);
 #endif
   body();
 }

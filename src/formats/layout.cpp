@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "core/vectorized.hpp"
 
 namespace bitkiln {
 namespace {
@@ -52,6 +53,17 @@ uint64_t squeeze(uint64_t bytes) {
 
 template <int kBits>
 void pack_octets(const uint8_t* fields, int64_t count, std::byte* out) {
+  if constexpr (kBits == 4) {
+    // The common width, in a form that is vectorized.
+    const int64_t pairs = count / 8 * 4;
+    run_vectorized([=] {
+      for (int64_t i = 0; i < pairs; ++i)
+        out[i] = static_cast<std::byte>(fields[2 * i] | fields[2 * i + 1] << 4);
+    });
+    fields += 2 * pairs;
+    out += pairs;
+    count -= 2 * pairs;
+  }
   for (; count >= 8; count -= 8, fields += 8, out += kBits) {
     uint64_t octet = 0;
     std::memcpy(&octet, fields, 8);

@@ -8,8 +8,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/float_rows.hpp"
 #include "core/vectorized.hpp"
-#include "formats/float_rows.hpp"
 #include "formats/layout.hpp"
 
 namespace bitkiln {

@@ -1,10 +1,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 
 #include "core/arithmetic.hpp"
-#include "formats/float_rows.hpp"
+#include "core/float_rows.hpp"
 #include "formats/helpers.hpp"
 #include "formats/layout.hpp"
 #include "formats/round_to_nearest.hpp"
@@ -77,10 +78,31 @@ TEST(RoundToNearest, RefusesBadArguments) {
   }
 }
 
-TEST(FloatRows, WidenEveryHalf) {
-  for (int half = 0; half < 65536; ++half) {
-    ASSERT_EQ(std::bit_cast<uint32_t>(widen_half(half)),
-              std::bit_cast<uint32_t>(half_to_float(half)));
+TEST(FloatRows, ConvertAsSingleElementsDo) {
+  const auto is_same = [](float left, float right) {
+    return std::isnan(left) ? std::isnan(right)
+                            : std::bit_cast<int>(left) == std::bit_cast<int>(right);
+  };
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    Tensor every = Tensor::zeros(dtype, {65536});
+    std::iota(every.mutable_data<uint16_t>(), every.mutable_data<uint16_t>() + 65536, 0);
+    std::vector<float> wide(65535);
+    load_floats(every, 1, wide);
+    for (int i = 0; i < 65535; ++i) ASSERT_TRUE(is_same(wide[i], every.float_at(i + 1))) << i;
+
+    // Ties, and their neighbours on either side.
+    const int tie = dtype == DType::kF16 ? 0x1000 : 0x8000;
+    for (const int offset : {0, tie - 1, tie, tie + 1}) {
+      std::vector<float> values;
+      for (const float value : wide)
+        values.push_back(std::bit_cast<float>(std::bit_cast<uint32_t>(value) + offset));
+      store_floats(values, dtype, every.mutable_data());
+      for (int i = 0; i < 65535; ++i) {
+        uint16_t expected = 0;
+        store_float(dtype, &expected, 0, values[i]);
+        ASSERT_TRUE(is_same(every.float_at(i), load_float(dtype, &expected, 0))) << values[i];
+      }
+    }
   }
 }
 

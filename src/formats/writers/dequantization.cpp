@@ -3,9 +3,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/float_rows.hpp"
 #include "core/reference.hpp"
 #include "core/weight_ops.hpp"
-#include "formats/float_rows.hpp"
 #include "formats/layout.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/writers/conversion.hpp"

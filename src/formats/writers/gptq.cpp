@@ -4,7 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
-#include "formats/float_rows.hpp"
+#include "core/float_rows.hpp"
 #include "formats/layout.hpp"
 #include "formats/planes.hpp"
 

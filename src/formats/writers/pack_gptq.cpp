@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <span>
@@ -8,21 +6,28 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "core/float_rows.hpp"
 #include "core/vectorized.hpp"
-#include "formats/float_rows.hpp"
 #include "formats/layout.hpp"
 #include "formats/planes.hpp"
 #include "formats/writers/gptq.hpp"
+
+#ifdef BITKILN_AVX2
+#include <immintrin.h>
+#endif
 
 namespace bitkiln {
 namespace {
 
 constexpr int64_t kChannelsPerTask = 32;  // two cache lines of each row of qweight
 constexpr int64_t kRun = 32;              // inputs that are rounded at once
+constexpr int64_t kRowsAhead = 8;
 
 struct Step {
   float offset;
   float divisor;
+
+  float quotient(float weight) const { return (weight + offset) / divisor; }
 };
 
 bool is_integer(DType dtype) { return dtype >= DType::kU8 && dtype <= DType::kI64; }
@@ -76,17 +81,16 @@ class Packer {
     }
   }
 
-  // uint32 [end - begin, words] of plain fields.
+  // A row of plain fields for each channel. Spare words keep the rows in different cache sets.
   Tensor pack(int64_t begin, int64_t end) const {
     const std::vector<Step> steps = steps_of(begin, end);
-    Tensor words = Tensor::zeros(DType::kU32, {end - begin, ceil_div(columns_ * inputs_.bits, 32)});
+    Tensor words = Tensor::zeros(DType::kU32, {end - begin, (ceil_div(columns_, kRun) + 4) * inputs_.bits});
     std::vector<float> row(group_of_.size());
     std::vector<uint8_t> codes(group_of_.size());
     for (int64_t channel = begin; channel < end; ++channel) {
       load_floats(inputs_.weight, channel * columns_, std::span(row).first(columns_));
-      std::fill(row.begin() + columns_, row.end(), 0.0F);
-      divide(row.data(), &steps[(channel - begin) * groups_]);
-      if (!round(std::span(row).first(columns_), codes.data())) refuse_nan(channel, row);
+      const Step* row_steps = &steps[(channel - begin) * groups_];
+      if (!round(row.data(), row_steps, codes.data())) refuse_nan(channel, row.data(), row_steps);
       pack_fields(codes.data(), columns_, inputs_.bits,
                   words.mutable_data<uint32_t>() + (channel - begin) * words.dim(1));
     }
@@ -109,43 +113,70 @@ class Packer {
     return steps;
   }
 
-  void divide(float* __restrict row, const Step* __restrict steps) const {
+  // False if a quotient is NaN.
+  bool round(const float* row, const Step* steps, uint8_t* codes) const {
+#ifdef BITKILN_AVX2
+    if (has_avx2()) return round_with_avx2(row, steps, codes);
+#endif
+    const auto top = static_cast<float>((1 << inputs_.bits) - 1);
+    bool has_nan = false;
+    for (int64_t k = 0; k < columns_; ++k) {
+      const float quotient = steps[group_of_[k]].quotient(row[k]);
+      has_nan |= std::isnan(quotient);
+      codes[k] = round_to_int(std::clamp(quotient, 0.0F, top));
+    }
+    return !has_nan;
+  }
+
+#ifdef BITKILN_AVX2
+  [[BITKILN_AVX2]] bool round_with_avx2(const float* row, const Step* steps, uint8_t* codes) const {
+    const __m256 top = _mm256_set1_ps(static_cast<float>((1 << inputs_.bits) - 1));
     const int32_t* group_of = group_of_.data();
+    __m256 has_nan = _mm256_setzero_ps();
     for (const uint8_t in_one_group : run_is_in_one_group_) {
-      if (in_one_group != 0) {
-        const Step step = steps[*group_of];
-        for (int64_t i = 0; i < kRun; ++i) row[i] = (row[i] + step.offset) / step.divisor;
-      } else {
-        std::array<Step, kRun> gathered;
-        for (int64_t i = 0; i < kRun; ++i) gathered[i] = steps[group_of[i]];
-        for (int64_t i = 0; i < kRun; ++i)
-          row[i] = (row[i] + gathered[i].offset) / gathered[i].divisor;
+      __m256 offsets = _mm256_set1_ps(steps[*group_of].offset);
+      __m256 divisors = _mm256_set1_ps(steps[*group_of].divisor);
+      __m256i whole[4];
+      for (int64_t i = 0; i < 4; ++i, row += 8, group_of += 8) {
+        if (in_one_group == 0) {
+          // Loading pairs and sorting them is quicker than two gathers.
+          const __m256 first =
+              _mm256_set_m128(load_steps(steps, group_of + 4), load_steps(steps, group_of));
+          const __m256 second =
+              _mm256_set_m128(load_steps(steps, group_of + 6), load_steps(steps, group_of + 2));
+          offsets = _mm256_shuffle_ps(first, second, 0x88);
+          divisors = _mm256_shuffle_ps(first, second, 0xDD);
+        }
+        const __m256 quotients =
+            _mm256_div_ps(_mm256_add_ps(_mm256_loadu_ps(row), offsets), divisors);
+        has_nan = _mm256_or_ps(has_nan, _mm256_cmp_ps(quotients, quotients, _CMP_UNORD_Q));
+        whole[i] = _mm256_cvtps_epi32(_mm256_min_ps(quotients, top));
       }
-      row += kRun;
-      group_of += kRun;
+      // Packing saturates, which is the clamp at 0.
+      const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(whole[0], whole[1]),
+                                                _mm256_packs_epi32(whole[2], whole[3]));
+      _mm256_storeu_si256(
+          reinterpret_cast<__m256i*>(codes),
+          _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+      codes += kRun;
     }
+    return _mm256_movemask_ps(has_nan) == 0;
   }
 
-  // Clamps bit patterns, whose order is the numbers' from 0 up. False if there is a NaN.
-  bool round(std::span<const float> quotients, uint8_t* __restrict codes) const {
-    constexpr int32_t kInfinity = 0x7F800000;
-    const auto top = std::bit_cast<int32_t>(static_cast<float>((1 << inputs_.bits) - 1));
-    int32_t largest = 0;
-    for (size_t i = 0; i < quotients.size(); ++i) {
-      const auto bits = std::bit_cast<int32_t>(quotients[i]);
-      largest = std::max(largest, bits & INT32_MAX);
-      codes[i] = round_to_int(std::bit_cast<float>(std::min(std::max(bits, 0), top)));
-    }
-    return largest <= kInfinity;
+  // The steps of two inputs.
+  static __m128 load_steps(const Step* steps, const int32_t* groups) {
+    const __m128i low = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(steps + groups[0]));
+    return _mm_loadh_pi(_mm_castsi128_ps(low), reinterpret_cast<const __m64*>(steps + groups[1]));
   }
+#endif
 
-  [[noreturn, gnu::noinline]] void refuse_nan(int64_t channel,
-                                              const std::vector<float>& row) const {
-    const int64_t k =
-        std::ranges::find_if(row, [](float v) { return std::isnan(v); }) - row.begin();
-    fail("weight[{}, {}] is {} and scales[{}, {}] is {}, which gives NaN", channel, k,
-         inputs_.weight.float_at(channel * columns_ + k), group_of_[k], channel,
-         inputs_.scales.float_at(group_of_[k] * channels_ + channel));
+  // Finds nothing if the NaN came from the padding alone.
+  void refuse_nan(int64_t channel, const float* row, const Step* steps) const {
+    for (int64_t k = 0; k < columns_; ++k) {
+      if (!std::isnan(steps[group_of_[k]].quotient(row[k]))) continue;
+      fail("weight[{}, {}] is {} and scales[{}, {}] is {}, which gives NaN", channel, k, row[k],
+           group_of_[k], channel, inputs_.scales.float_at(group_of_[k] * channels_ + channel));
+    }
   }
 
   const PackGptqInputs& inputs_;
@@ -187,7 +218,7 @@ TensorMap pack_gptq_outlines(const PackGptqInputs& inputs) {
 
 void pack_gptq(const PackGptqInputs& inputs, uint32_t* qweight, uint32_t* qzeros,
                const Threads& threads) {
-  pack_gptq_outlines(inputs);
+  const int64_t rows = pack_gptq_outlines(inputs).at("qweight").dim(0);
   const auto as_stored = [&](const Tensor& words) {
     return inputs.planar ? planes_from_fields(words, inputs.bits, one_thread()) : words;
   };
@@ -195,12 +226,13 @@ void pack_gptq(const PackGptqInputs& inputs, uint32_t* qweight, uint32_t* qzeros
   const Packer packer(inputs, zero_points);
   const int64_t channels = inputs.weight.dim(0);
   threads.for_ranges(channels, kChannelsPerTask, [&](int64_t begin, int64_t end) {
-    Tensor words;
-    run_vectorized([&] { words = packer.pack(begin, end); });
-    words = transposed(as_stored(words), one_thread());
-    for (int64_t row = 0; row < words.dim(0); ++row) {
-      std::copy_n(words.data<uint32_t>() + row * (end - begin), end - begin,
-                  qweight + row * channels + begin);
+    const Tensor words = as_stored(packer.pack(begin, end));
+    const auto* source = words.data<uint32_t>();
+    const int64_t stride = words.dim(1);
+    for (int64_t row = 0; row < rows; ++row) {
+      uint32_t* out = qweight + row * channels + begin;
+      for (int64_t i = 0; i < end - begin; i += 16) __builtin_prefetch(out + kRowsAhead * channels + i, 1);
+      for (int64_t i = 0; i < end - begin; ++i) out[i] = source[i * stride + row];
     }
   });
   const Tensor words = as_stored(packed_fields(zero_points, inputs.bits, threads));

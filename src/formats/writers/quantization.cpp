@@ -1,5 +1,5 @@
 #include "core/error.hpp"
-#include "formats/float_rows.hpp"
+#include "core/float_rows.hpp"
 #include "formats/layout.hpp"
 #include "formats/pattern.hpp"
 #include "formats/readers/module.hpp"
