@@ -84,7 +84,8 @@ class Packer {
   // A row of plain fields for each channel. Spare words keep the rows in different cache sets.
   Tensor pack(int64_t begin, int64_t end) const {
     const std::vector<Step> steps = steps_of(begin, end);
-    Tensor words = Tensor::zeros(DType::kU32, {end - begin, (ceil_div(columns_, kRun) + 4) * inputs_.bits});
+    Tensor words =
+        Tensor::zeros(DType::kU32, {end - begin, (ceil_div(columns_, kRun) + 4) * inputs_.bits});
     std::vector<float> row(group_of_.size());
     std::vector<uint8_t> codes(group_of_.size());
     for (int64_t channel = begin; channel < end; ++channel) {
@@ -231,7 +232,8 @@ void pack_gptq(const PackGptqInputs& inputs, uint32_t* qweight, uint32_t* qzeros
     const int64_t stride = words.dim(1);
     for (int64_t row = 0; row < rows; ++row) {
       uint32_t* out = qweight + row * channels + begin;
-      for (int64_t i = 0; i < end - begin; i += 16) __builtin_prefetch(out + kRowsAhead * channels + i, 1);
+      for (int64_t i = 0; i < end - begin; i += 16)
+        __builtin_prefetch(out + kRowsAhead * channels + i, 1);
       for (int64_t i = 0; i < end - begin; ++i) out[i] = source[i * stride + row];
     }
   });
