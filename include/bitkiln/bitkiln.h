@@ -152,6 +152,16 @@ BITKILN_API bitkiln_status bitkiln_checkpoint_weight(const bitkiln_checkpoint* c
 
 BITKILN_API void bitkiln_checkpoint_free(bitkiln_checkpoint* checkpoint);
 
+/* ---- Packing for quantizers ---- */
+
+/* Rounds `weight` [N, K] to the grid of `scales` and `zeros` [G, N], where input k is in group
+ * g_idx[k], and fills int32 `qweight` [ceil(K·bits/32), N] and `qzeros` [G, ceil(N·bits/32)] as the
+ * format gptq_v2 or, if `planar`, gptq_p has them. All tensors are contiguous, in host memory. */
+BITKILN_API bitkiln_status bitkiln_pack_gptq(
+    const bitkiln_tensor* weight, const bitkiln_tensor* scales, const bitkiln_tensor* zeros,
+    const bitkiln_tensor* g_idx, int32_t bits, int32_t planar, const bitkiln_threads* threads,
+    const bitkiln_tensor* qweight, const bitkiln_tensor* qzeros);
+
 /* ---- Layers: a weight packed for one device ---- */
 
 typedef struct bitkiln_linear bitkiln_linear;

@@ -31,7 +31,7 @@ _MODULE_OF = {
     "enable": "integrations",
     "from_pretrained": "integrations.transformers",
 }
-_SUBMODULES = {"extensions", "jit"}
+_SUBMODULES = {"extensions", "jit", "ops"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,11 +2,14 @@ add_library(bitkiln SHARED
   boundary.cpp
   c_ceilings.cpp
   c_checkpoint.cpp
+  c_conversion.cpp
   c_gptq.cpp
+  c_inspect.cpp
   c_jit.cpp
   c_layout.cpp
   c_linear.cpp
   c_machine.cpp
+  c_pack_gptq.cpp
   c_weight.cpp
   layout.cpp
 )

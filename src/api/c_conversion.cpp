@@ -33,14 +33,15 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_dequantization(
   });
 }
 
-BITKILN_PRIVATE bitkiln_status bitkiln_private_conversion_describe(
-    const bitkiln_conversion* conversion, const char** json) {
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_conversion_describe(const bitkiln_conversion* conversion, const char** json) {
   return guard([&] {
     const Conversion& plan = conversion->plan;
     Json steps = Json::array({});
     for (const Conversion::Step& step : plan.steps) steps.items.push_back(Json::number(step.bytes));
     Json skipped = Json::array({});
-    for (const std::string& name : plan.skipped_modules) skipped.items.push_back(Json::string(name));
+    for (const std::string& name : plan.skipped_modules)
+      skipped.items.push_back(Json::string(name));
     Json facts = Json::object();
     facts.add("step_bytes", steps);
     facts.add("converted", Json::number(plan.converted_modules));
@@ -56,7 +57,8 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_conversion_step(bitkiln_conversio
                                                                const char* path, int64_t step) {
   return guard([&] {
     const Conversion& plan = conversion->plan;
-    if (!conversion->file) conversion->file = std::make_unique<SafetensorsWriter>(path, plan.outlines);
+    if (!conversion->file)
+      conversion->file = std::make_unique<SafetensorsWriter>(path, plan.outlines);
     plan.steps.at(step).run(*conversion->file, own_threads());
     if (step + 1 == std::ssize(plan.steps)) conversion->file->finish();
   });

@@ -56,6 +56,7 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_inspect(
     int64_t bytes = 0;
     for (const auto& [name, tensor] : source.tensors()) bytes += tensor.outline.bytes();
     return_text(text(R"({{"tensors": {}, "bytes": {}, "layers": [{}]}})", source.tensors().size(),
-                     bytes, layers), json);
+                     bytes, layers),
+                json);
   });
 }

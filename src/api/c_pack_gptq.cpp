@@ -26,8 +26,12 @@ bitkiln_status bitkiln_pack_gptq(const bitkiln_tensor* weight, const bitkiln_ten
     const auto input = [](const bitkiln_tensor* tensor, const char* name) {
       return host_view(required(tensor, name), name);
     };
-    const PackGptqInputs inputs{input(weight, "weight"), input(scales, "scales"),
-                                input(zeros, "zeros"), input(g_idx, "g_idx"), bits, planar != 0};
+    const PackGptqInputs inputs{input(weight, "weight"),
+                                input(scales, "scales"),
+                                input(zeros, "zeros"),
+                                input(g_idx, "g_idx"),
+                                bits,
+                                planar != 0};
     const TensorMap outlines = pack_gptq_outlines(inputs);
     pack_gptq(inputs, output_words(qweight, "qweight", outlines),
               output_words(qzeros, "qzeros", outlines), CallerThreads(threads));

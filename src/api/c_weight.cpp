@@ -2,10 +2,10 @@
 #include <vector>
 
 #include "api/boundary.hpp"
+#include "core/float_rows.hpp"
 #include "core/reference.hpp"
 #include "core/weight_archive.hpp"
 #include "core/weight_ops.hpp"
-#include "formats/float_rows.hpp"
 #include "formats/read.hpp"
 #include "formats/round_to_nearest.hpp"
 

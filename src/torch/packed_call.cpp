@@ -1,6 +1,6 @@
 #include "torch/packed_call.hpp"
 
-#include "formats/float_rows.hpp"
+#include "core/float_rows.hpp"
 
 namespace bitkiln::torch_ops {
 

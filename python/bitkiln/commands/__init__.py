@@ -16,6 +16,9 @@ import bitkiln
 
 _COMMANDS = {
     "generate": "generate text with a model",
+    "inspect": "list a model's quantized layers, with their formats, sizes and kernels",
+    "quantize": "round a dense model to nearest, into a GPTQ checkpoint",
+    "dequantize": "turn a checkpoint of any format into a dense one",
     "warm": "compile a model's GPU kernels into the cache, with or without a GPU",
     "cache": "list, verify, prune or clear the cache",
     "doctor": "check this machine, and run a layer on each device",
