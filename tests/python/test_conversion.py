@@ -66,9 +66,9 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_dequantize_gives_the_twin(tmp_path, family):
-    quantized, twin = write_pair(tmp_path, family)
+@pytest.mark.parametrize("model", [{}, {"family": "gpt_oss", "make": lambda name, k, n: None}])
+def test_dequantize_gives_the_twin(tmp_path, model):
+    quantized, twin = write_pair(tmp_path, **model)
     write_tokenizer(quantized)
     assert run("dequantize", quantized, tmp_path / "dense") == 0
     assert names_in(tmp_path / "dense") == names_in(quantized)

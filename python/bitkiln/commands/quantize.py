@@ -32,5 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"{_files.size_text(report['bytes'])} in {report['output']}"
     )
     if dense := report["left_dense"]:
-        text += f"\nLeft dense, as their sizes fill no whole words: {len(dense)}, such as {dense[0]}"
+        text += (
+            f"\nLeft dense, as their sizes fill no whole words: {len(dense)}, such as {dense[0]}"
+        )
     print_report(arguments, report, text)
