@@ -232,6 +232,37 @@ BITKILN_API bitkiln_status bitkiln_build(const char* name, const char* const* so
                                          const char* const* include_paths,
                                          const char* const* ldflags, const char** path);
 
+/* ---- Transforms of the last dimension ----
+ *
+ * All tensors are contiguous and in host memory, and float16, bfloat16 or float32 unless said
+ * otherwise. y has the shape of x, and may be x. Only the threads of `call` are used. */
+
+/* The unnormalised Hadamard transform, times `scale`, or its transpose. A row is padded with zeros
+ * to `multiple` (1, 12, 20, 28 or 40) times a power of two, and cut back afterwards. */
+BITKILN_API bitkiln_status bitkiln_hadamard(const bitkiln_tensor* x, float scale, int32_t multiple,
+                                            int32_t transposed, const bitkiln_tensor* y,
+                                            const bitkiln_call* call);
+
+/* The orthonormal transform that a checkpoint with `rotation` applies, or its inverse. */
+BITKILN_API bitkiln_status bitkiln_hadamard_rotation(const bitkiln_tensor* x, int32_t transposed,
+                                                     const bitkiln_tensor* y,
+                                                     const bitkiln_call* call);
+
+/* Multiplies x [..., K] by `channel_scales` ([K], [1, K] or NULL). Then, in each round r, entries
+ * pairs[r, 2p] and pairs[r, 2p + 1] of pair p's group turn by theta[r, p]. `pairs` is int16
+ * [rounds, K], and `theta` is [rounds, K / 2]. */
+BITKILN_API bitkiln_status bitkiln_rotate(const bitkiln_tensor* x, const bitkiln_tensor* pairs,
+                                          const bitkiln_tensor* theta,
+                                          const bitkiln_tensor* channel_scales, int64_t group_size,
+                                          const bitkiln_tensor* y, const bitkiln_call* call);
+
+/* From grad_y, writes the other gradients. The last is ignored if `channel_scales` is NULL. */
+BITKILN_API bitkiln_status bitkiln_rotate_backward(
+    const bitkiln_tensor* x, const bitkiln_tensor* pairs, const bitkiln_tensor* theta,
+    const bitkiln_tensor* channel_scales, int64_t group_size, const bitkiln_tensor* grad_y,
+    const bitkiln_tensor* grad_x, const bitkiln_tensor* grad_theta,
+    const bitkiln_tensor* grad_channel_scales, const bitkiln_call* call);
+
 #ifdef __cplusplus
 }
 #endif

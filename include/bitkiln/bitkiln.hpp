@@ -217,5 +217,26 @@ class Checkpoint {
   std::shared_ptr<const bitkiln_checkpoint> handle_;
 };
 
+inline void hadamard(const TensorView& x, const TensorView& y, float scale = 1,
+                     int32_t multiple = 1, bool transposed = false, const bitkiln_call& call = {}) {
+  const bitkiln_tensor views[] = {x.get(), y.get()};
+  detail::check(bitkiln_hadamard(&views[0], scale, multiple, transposed, &views[1], &call));
+}
+
+inline void hadamard_rotation(const TensorView& x, const TensorView& y, bool transposed = false,
+                              const bitkiln_call& call = {}) {
+  const bitkiln_tensor views[] = {x.get(), y.get()};
+  detail::check(bitkiln_hadamard_rotation(&views[0], transposed, &views[1], &call));
+}
+
+inline void rotate(const TensorView& x, const TensorView& y, const TensorView& pairs,
+                   const TensorView& theta, const TensorView* channel_scales = nullptr,
+                   int64_t group_size = 128, const bitkiln_call& call = {}) {
+  const bitkiln_tensor views[] = {x.get(), pairs.get(), theta.get(), y.get()};
+  const bitkiln_tensor scales = channel_scales ? channel_scales->get() : bitkiln_tensor{};
+  detail::check(bitkiln_rotate(&views[0], &views[1], &views[2], channel_scales ? &scales : nullptr,
+                               group_size, &views[3], &call));
+}
+
 }  // namespace v1
 }  // namespace bitkiln

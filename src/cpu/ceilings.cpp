@@ -54,7 +54,7 @@ double read_bandwidth(const Kernels& kernels, int64_t bytes, int threads) {
 }
 
 double peak_operations(const Engine& engine, int threads) {
-  constexpr int64_t kRounds = 1 << 16;
+  constexpr int64_t kRounds = 1 << 13;
   constexpr int64_t kTurnsPerThread = 64;
   std::atomic<int64_t> products;
   const double seconds = fastest_seconds([&] {

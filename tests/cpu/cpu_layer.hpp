@@ -7,6 +7,12 @@
 
 #include "cpu/backend.hpp"
 
+namespace bitkiln::cpu {
+
+inline void PrintTo(Isa isa, std::ostream* stream) { *stream << name_of(isa); }
+
+}  // namespace bitkiln::cpu
+
 namespace bitkiln::testing {
 
 // Memory that ends where an unreadable page begins, and starts full of NaN.
@@ -66,4 +72,4 @@ Tensor filled(DType dtype, Shape shape, float value);
 #define BITKILN_ON_EACH_ISA(Suite)                                             \
   class Suite : public OnEachIsa {};                                           \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::ValuesIn(cpu::built_isas()), \
-                           [](const auto& test) { return std::string(cpu::name_of(test.param)); })
+                           ::testing::PrintToStringParamName())

@@ -1,0 +1,127 @@
+#include <torch/csrc/stable/library.h>
+
+#include <array>
+#include <utility>
+
+#include "core/error.hpp"
+#include "torch/runtime.hpp"
+
+namespace bitkiln::torch_ops {
+namespace {
+
+using torch::stable::detail::to;
+
+// A contiguous tensor, which converts to the C API's view of it, or to null if it is absent.
+class Operand {
+ public:
+  explicit Operand(TorchTensor tensor) : tensor_(std::move(tensor)) {
+    if (!tensor_) return;
+    if (!tensor_.is_contiguous()) tensor_ = tensor_.copy_to(tensor_.device());
+    view_ = {tensor_.data(),
+             tensor_.device(),
+             static_cast<int32_t>(tensor_.shape().size()),
+             static_cast<bitkiln_dtype>(tensor_.dtype()),
+             tensor_.shape().data(),
+             nullptr};
+  }
+
+  explicit Operand(StableIValue argument) : Operand(TorchTensor::take(argument)) {}
+
+  operator const bitkiln_tensor*() const { return tensor_ ? &view_ : nullptr; }
+
+  Operand empty_like() const {
+    return Operand(TorchTensor::empty(tensor_.shape(), tensor_.dtype(), tensor_.device()));
+  }
+
+  StableIValue release() { return tensor_.release(); }
+
+ private:
+  TorchTensor tensor_;
+  bitkiln_tensor view_{};
+};
+
+// Calls a function of the C API on torch's threads.
+template <class Function, class... Arguments>
+void run(Function function, const Arguments&... arguments) {
+  const bitkiln_threads threads{
+      torch_threads().count(),
+      [](void* /*pool*/, int64_t tasks, Threads::Task task, const void* context) {
+        torch_threads().run(tasks, task, context);
+      },
+      nullptr};
+  bitkiln_call call{};
+  call.threads = &threads;
+  if (function(arguments..., &call) != BITKILN_OK) fail("{}", bitkiln_last_error());
+}
+
+void hadamard(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const Operand x(stack[0]);
+  const auto multiple = to<int64_t>(stack[2]);
+  if (!std::in_range<int32_t>(multiple))
+    fail("there is no Hadamard matrix for the multiple {}", multiple);
+  Operand y = x.empty_like();
+  run(bitkiln_hadamard, x, static_cast<float>(to<double>(stack[1])), static_cast<int32_t>(multiple),
+      to<bool>(stack[3]), y);
+  stack[0] = y.release();
+}
+
+void hadamard_rotation(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const Operand x(stack[0]);
+  Operand y = x.empty_like();
+  run(bitkiln_hadamard_rotation, x, to<bool>(stack[1]), y);
+  stack[0] = y.release();
+}
+
+// Takes over x, pairs, theta and channel_scales, all of them before anything can fail.
+std::array<Operand, 4> rotation_operands(const StableIValue* stack) {
+  std::array tensors{TorchTensor::take(stack[0]), TorchTensor::take(stack[1]),
+                     TorchTensor::take(stack[2]), TorchTensor::take_optional(stack[3])};
+  return {Operand(std::move(tensors[0])), Operand(std::move(tensors[1])),
+          Operand(std::move(tensors[2])), Operand(std::move(tensors[3]))};
+}
+
+void rotate(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto [x, pairs, theta, scales] = rotation_operands(stack);
+  Operand y = x.empty_like();
+  run(bitkiln_rotate, x, pairs, theta, scales, to<int64_t>(stack[4]), y);
+  stack[0] = y.release();
+}
+
+void rotate_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  TorchTensor gradient = TorchTensor::take(stack[5]);
+  const auto [x, pairs, theta, scales] = rotation_operands(stack);
+  Operand grad_x = x.empty_like();
+  Operand grad_theta = theta.empty_like();
+  Operand grad_scales =
+      scales != nullptr
+          ? scales.empty_like()
+          : Operand(TorchTensor::empty(std::array{int64_t{0}}, DType::kF32, gradient.device()));
+  run(bitkiln_rotate_backward, x, pairs, theta, scales, to<int64_t>(stack[4]),
+      Operand(std::move(gradient)), grad_x, grad_theta, grad_scales);
+  stack[0] = grad_x.release();
+  stack[1] = grad_theta.release();
+  stack[2] = grad_scales.release();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
+  library.def("hadamard(Tensor x, float scale, int multiple, bool transposed) -> Tensor");
+  library.def("hadamard_rotation(Tensor x, bool transposed) -> Tensor");
+  library.def(
+      "rotate(Tensor x, Tensor pairs, Tensor theta, Tensor? channel_scales, int group_size) "
+      "-> Tensor");
+  library.def(
+      "rotate_backward(Tensor x, Tensor pairs, Tensor theta, Tensor? channel_scales, "
+      "int group_size, Tensor grad_y) -> (Tensor, Tensor, Tensor)");
+}
+
+// For every device, since the C API says which ones it runs on.
+STABLE_TORCH_LIBRARY_IMPL(bitkiln, CompositeExplicitAutograd, library) {
+  library.impl("hadamard", &hadamard);
+  library.impl("hadamard_rotation", &hadamard_rotation);
+  library.impl("rotate", &rotate);
+  library.impl("rotate_backward", &rotate_backward);
+}
+
+}  // namespace bitkiln::torch_ops
