@@ -61,6 +61,13 @@ def test_gradients_reach_an_adapter(device, wrap):
     assert adapter.weight.grad.abs().sum() > 0
 
 
+def test_export(device):
+    stored, x = gptq().with_bias(), activations(3, 256, device=device)
+    layer = stored.layer(device)
+    layer(x)
+    assert_matches(torch.export.export(layer, (x,)).module()(x), stored.expected(x))
+
+
 def test_gradient_of_a_wide_layer(device):
     stored = gptq(4224, 64)
     x, dy = activations(3, 4224, device=device).requires_grad_(), activations(3, 64, device=device)

@@ -109,13 +109,14 @@ def as_bytes(directory):
     ],
 )
 def test_saving_gives_back_the_checkpoint(tmp_path, family, make):
-    quantized, _ = write_pair(tmp_path, family, make)
+    quantized, twin = write_pair(tmp_path, family, make)
     original = as_bytes(quantized)
     model = bitkiln.from_pretrained(quantized)
     model.load_state_dict(model.state_dict())
     model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
     assert as_bytes(tmp_path / "saved") == original
     assert torch.equal(logits(bitkiln.from_pretrained(tmp_path / "saved")), logits(model))
+    assert_same_logits(model.dequantize(), load_dense(twin))
 
 
 def test_saving_over_the_checkpoint(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bitkiln
-from layers import activations, assert_matches, gptq, layer_vector, layer_vector_names
+from layers import VECTORS, activations, assert_matches, gptq, layer_vector, layer_vector_names
 
 
 def assert_is(layer, stored, device):
@@ -93,6 +93,11 @@ def test_a_pickle_obeys_map_location(device):
     stored, file = gptq().with_bias(), io.BytesIO()
     torch.save(stored.layer(device), file)
     assert_is(torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False), stored, "cpu")
+
+
+def test_a_pickle_of_version_1_still_opens():
+    layer, x, y = torch.load(VECTORS.parent / "layer_pickle_v1.pt", weights_only=False)
+    assert_matches(layer(x), y)
 
 
 def test_concat(device):

@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 import bitkiln
 from bitkiln import _machine
-from bitkiln.commands import _model_flags, add_json_flag, positive_integer, print_report
+from bitkiln.commands import _files, _model_flags, add_json_flag, positive_integer, print_report
 
 _GPU_DTYPES = ("float16", "bfloat16")
 
@@ -35,10 +35,10 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
 
     from bitkiln._layout import Layout, Options
-    from bitkiln.integrations.transformers._outlines import model_outlines, open_checkpoint
+    from bitkiln.integrations.transformers._outlines import model_outlines
     from bitkiln.integrations.transformers._request import Request, Rounding
 
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = bitkiln.Checkpoint(_files.locate(arguments.model))
     settings = _model_flags.rounding(arguments, is_dense=not checkpoint.modules)
     rounding = None if settings is None else Rounding.parse(settings)
     options = Options(arguments.activations, arguments.batch_invariant)

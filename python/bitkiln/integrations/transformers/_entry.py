@@ -16,7 +16,7 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._layout import Options
 from bitkiln.integrations.transformers._parallel import join_ranks
-from bitkiln.integrations.transformers._quantizer import RequestConfig
+from bitkiln.integrations.transformers._quantizer import RequestConfig, uses_gpu
 from bitkiln.integrations.transformers._request import Request, Rounding
 
 _METHODS = frozenset(
@@ -126,11 +126,8 @@ def _unusual_weights_file(directory: Path) -> str | None:
 def _needs_narrower_dtype(config: Any, keywords: Mapping[str, Any]) -> bool:
     """Whether the model would default to float32 on a GPU, where layers take 16 bits."""
     asked = keywords.get("dtype") or keywords.get("torch_dtype") or "auto"
-    placement = keywords.get("device_map", "cpu")
-    devices = placement.values() if isinstance(placement, Mapping) else [placement]
-    on_gpu = any(str(device) not in ("cpu", "disk", "None") for device in devices)
     is_wide = config.dtype in (None, torch.float32)
-    return asked == "auto" and is_wide and on_gpu and torch.cuda.is_available()
+    return asked == "auto" and is_wide and uses_gpu(keywords.get("device_map"))
 
 
 def _is_ours(config: Any, given: Any) -> bool:

@@ -1,12 +1,10 @@
 """The layers that loading a model would make, without loading it."""
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
@@ -14,14 +12,6 @@ from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._entry import model_class, read_config
 from bitkiln.integrations.transformers._quantizer import plan
 from bitkiln.integrations.transformers._request import Request
-
-
-def open_checkpoint(name: str) -> Checkpoint:
-    """A directory, a safetensors file, or a model on the hub."""
-    if os.path.exists(name):
-        return Checkpoint(name)
-    read_config(name, trust_remote_code=False)  # says clearly if there is no such model
-    return Checkpoint(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
 
 
 def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[Weight]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from bitkiln import _machine
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
+from bitkiln._layout import Layout
 from bitkiln._linear import Linear
 from bitkiln._views import usable_device
 from bitkiln.integrations.transformers import _parallel, _saving
@@ -42,6 +45,12 @@ class RequestConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return {"quant_method": _METHOD}
 
 
+def uses_gpu(device_map: Any) -> bool:
+    devices = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    wanted = any(str(device) not in ("cpu", "disk", "None") for device in devices)
+    return wanted and torch.cuda.is_available()
+
+
 def plan(model: Any, checkpoint: Checkpoint, request: Request) -> list[Unit]:
     """Reads no weights; `model` may be on the meta device."""
     sources = find_sources(model, checkpoint, request.rounding)
@@ -58,7 +67,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     @property
     def is_compileable(self) -> bool:
-        return True
+        # Transformers would capture a CUDA graph, and the host routes tokens to experts.
+        return all(len(sources) == 1 for sources in self.sources.values())
 
     @property
     def is_trainable(self) -> bool:
@@ -76,7 +86,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return param.element_size()
 
     def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None = None, **_keywords: Any
+        self,
+        model: Any,
+        checkpoint_files: list[str] | None = None,
+        device_map: Any = None,
+        **_keywords: Any,
     ) -> None:
         files = [Path(file) for file in checkpoint_files or ()]
         if not files or files[0].suffix != ".safetensors":
@@ -85,6 +99,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self.checkpoint = Checkpoint(files[0] if len(files) == 1 else files[0].parent)
         self._model, self._dtype = model, torch.get_default_dtype()
         self._units = plan(model, self.checkpoint, self.request)
+        if self._units and uses_gpu(device_map):
+            self._check_for_kernels()
         self.sources = {n: s for unit in self._units for n, s in unit.sources_by_module().items()}
         for name, sources in self.sources.items():
             size = sum(source.estimated_bytes(self.checkpoint) for source in sources)
@@ -95,6 +111,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         # Only here does Transformers show which weights it did not find.
         adjust = model._adjust_missing_and_unexpected_keys
         model._adjust_missing_and_unexpected_keys = functools.partial(self._review_keys, adjust)
+
+    def _check_for_kernels(self) -> None:
+        """Fails before any weight is read, if neither NVRTC nor the cache can serve this driver."""
+        _machine.offer_nvrtc_of_wheels()
+        try:
+            _machine.nvrtc_version(_machine.driver_version())
+        except Error:
+            weight = self._units[0].outlines(self.checkpoint)[0]
+            layout = Layout.of(weight, "cuda", self.request.options)
+            layout.prepare(self._dtype, usable_device("cuda"))
 
     def _review_keys(self, adjust: Any, report: Any) -> None:
         model = self._model
@@ -165,7 +191,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             return None, {}  # only the adapter is saved
         return _saving.checkpoint_tensors(self, model), {}
 
-    def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
+    def _dequantize(self, model: Any, dtype: Any) -> Any:
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # as after saving
         dense: dict[str, nn.Module] = {}
         for name, module in model.named_modules():
             if isinstance(module, PackedExperts):
