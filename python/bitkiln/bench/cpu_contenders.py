@@ -82,7 +82,10 @@ def _onnx_runtime(stored: Stored, copies: int, accuracy_level: int) -> Runner:
                 "MatMulNBits", names, [f"y{i}"], accuracy_level=accuracy_level, **settings
             )
         )
-        weights += map(numpy_helper.from_array, (codes, scales), names[1:])
+        # Equal weights would share their packed form, and stay in the cache.
+        own_codes = codes ^ (copies - 1 - i) % 256
+        own_codes[0, 0, 0] ^= (copies - 1 - i) // 256 % 256
+        weights += map(numpy_helper.from_array, (own_codes, scales), names[1:])
         outputs.append(helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, ["M", n]))
     inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["M", k])]
     model = helper.make_model(
