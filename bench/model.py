@@ -193,7 +193,9 @@ def main() -> None:
         for label, settings in (("4 bits", None), ("4 bits with the head", {"lm_head": True})):
             time_model(label, load(label, Path(name), quantize=settings))
     with torch.device(device):
-        dense = transformers.AutoModelForCausalLM.from_config(model_config(arguments.layers))
+        dense = transformers.AutoModelForCausalLM.from_config(
+            model_config(arguments.layers), dtype=DTYPE
+        )
     time_model("bfloat16", dense.eval())
     record("host microseconds per call", time_host(device))
 

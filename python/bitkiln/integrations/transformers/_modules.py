@@ -46,7 +46,7 @@ class PackedExperts(nn.Module):
         # The original knows the activation, and keeps whatever else that needs.
         for name in EXPERT_PARAMETERS & set(original._parameters):
             delattr(original, name)
-        self.activation: Any = original
+        self.activation = original
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -54,9 +54,8 @@ class PackedExperts(nn.Module):
         gate_up = self._in_original_order(
             [stack(hidden_states, top_k_index) for stack in self.inner]
         )
-        y: torch.Tensor = self.down(
-            self.activation._apply_gate(gate_up), top_k_index, top_k_weights
-        )
+        original: Any = self.activation
+        y: torch.Tensor = self.down(original._apply_gate(gate_up), top_k_index, top_k_weights)
         return y
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
