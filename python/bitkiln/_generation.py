@@ -19,7 +19,6 @@ from transformers import AttentionInterface, Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from bitkiln._errors import Error
-from bitkiln._experts import Experts
 
 _ONE_QUERY_ATTENTION = "bitkiln_one_query"
 # Attention kernels want the mask's rows aligned.
@@ -192,8 +191,6 @@ def why_not_static(model: Any, cache: Any, total: int) -> str | None:
         return f"its attention is {config._attn_implementation}"
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         return "the model is spread over several devices"
-    if any(isinstance(module, Experts) for module in model.modules()):
-        return "the host routes tokens to experts"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "the host adapts the position embedding to the length"
     for layer in getattr(cache, "layers", [None]):

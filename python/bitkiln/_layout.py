@@ -43,7 +43,7 @@ _facts = function("bitkiln_private_layout_facts", c_int64, result=_Facts)
 _describe = function("bitkiln_private_layout_describe", c_int64, result=c_char_p)
 _pack = function("bitkiln_private_layout_pack", c_int64, c_void_p, c_void_p, c_int64)
 _unpack = function("bitkiln_private_layout_unpack", c_int64, c_void_p, c_int64, result=c_void_p)
-_prepare = function("bitkiln_private_layout_prepare", c_int64, c_int32, c_int32)
+_prepare = function("bitkiln_private_layout_prepare", c_int64, c_int32, c_int32, c_int32)
 _explain = function(
     "bitkiln_private_layout_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
 )
@@ -108,8 +108,8 @@ class Layout:
             f"[{self.out_features}, {self.in_features}] in {self.nbytes} bytes ({self.describe()})"
         )
 
-    def prepare(self, dtype: torch.dtype, device: torch.device) -> None:
-        _prepare(self.id, dtype_code(dtype), device.index or 0)
+    def prepare(self, dtype: torch.dtype, device: torch.device, routed: bool) -> None:
+        _prepare(self.id, dtype_code(dtype), device.index or 0, int(routed))
 
     def explain(self, rows: int, dtype: torch.dtype, device: torch.device) -> str:
         return str(_explain(self.id, rows, dtype_code(dtype), device.index or 0))

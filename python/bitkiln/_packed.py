@@ -72,7 +72,7 @@ class PackedModule(nn.Module):
         """Compiles now what any number of rows will need; otherwise it is done on first use."""
         self._follow_packed_tensor()
         with naming(self._name):
-            self._layout.prepare(dtype, self._device)
+            self._layout.prepare(dtype, self._device, routed=self.packed.ndim == 2)
 
     @property
     def nbytes(self) -> int:

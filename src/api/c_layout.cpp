@@ -54,8 +54,9 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_unpack(int64_t id, const s
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_prepare(int64_t id, bitkiln_dtype dtype,
-                                                              int32_t device) {
-  return guard([&] { bitkiln_private_find_layout(id)->prepare(dtype_of(dtype), device); });
+                                                              int32_t device, int32_t routed) {
+  return guard(
+      [&] { bitkiln_private_find_layout(id)->prepare(dtype_of(dtype), device, routed != 0); });
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_explain(int64_t id, int64_t rows,

@@ -62,9 +62,9 @@ void check_host_memory(const Layout& layout, std::span<const std::byte> packed) 
 
 }  // namespace
 
-void Layout::prepare(DType dtype, int device) const {
+void Layout::prepare(DType dtype, int device, bool routed) const {
   check_activations(dtype);
-  backend->prepare(dtype, device);
+  routed ? backend->prepare_routed(dtype, device) : backend->prepare(dtype, device);
 }
 
 std::string Layout::explain(int64_t rows, DType dtype, int device) const {

@@ -35,7 +35,7 @@ struct Layout {
          on_gpu() ? "float16 or bfloat16 on a GPU" : "float32, float16 or bfloat16");
   }
 
-  void prepare(DType dtype, int device) const;
+  void prepare(DType dtype, int device, bool routed = false) const;
   std::string explain(int64_t rows, DType dtype, int device) const;
 };
 

@@ -17,6 +17,15 @@ struct LayerOptions {
   bool operator==(const LayerOptions&) const = default;
 };
 
+// Sends each row of y through one expert of a stack of equal layers. A *route* is one such row.
+struct Routing {
+  const void* ids = nullptr;     // each route's expert. -1 gives zeros, and any other misfit NaN
+  DType id_dtype = DType::kI64;  // or kI32
+  int64_t routes_per_row = 1;    // of x
+  int64_t experts = 0;
+  int64_t expert_stride = 0;  // bytes from one packed weight to the next; biases are contiguous
+};
+
 // One multiplication. All memory is the caller's, on the backend's kind of device, and the caller
 // has checked the types and sizes.
 struct Call {
@@ -35,10 +44,11 @@ struct Call {
 
   const Threads* threads = nullptr;  // CPU only
 
-  int device = 0;          // GPU only, as are the next two
+  int device = 0;          // GPU only, as are the rest
   void* stream = nullptr;  // a CUstream
   // No kernel still in flight writes `packed`, so it may be read before the previous kernel ends.
   bool weights_settled = false;
+  const Routing* routing = nullptr;  // if given, `rows` counts routes
 };
 
 // The layout and the kernels of one blueprint on one kind of device. It holds no weights, so equal
@@ -59,6 +69,9 @@ class Backend {
 
   // Compiles and loads whatever a call with any number of rows will need.
   virtual void prepare(DType dtype, int device) const = 0;
+
+  // The same for calls with a Routing.
+  virtual void prepare_routed(DType dtype, int device) const { prepare(dtype, device); }
 
   // Which kernel runs for this many rows.
   virtual std::string explain(int64_t rows, DType dtype, int device) const = 0;

@@ -12,7 +12,9 @@ set(device_code
   cuda/kernels/record.hpp
   cuda/kernels/reduce.cuh
   cuda/kernels/rings.cuh
+  cuda/kernels/route.cuh
   cuda/kernels/row_config.hpp
+  cuda/kernels/row_context.cuh
   cuda/kernels/schedule.cuh
   cuda/kernels/transform.cuh
   cuda/kernels/writer.cuh)
@@ -38,7 +40,9 @@ bitkiln_component(cuda
     packing.cpp
     plan.cpp
     planner.cpp
+    program.cpp
     read_floor.cpp
+    routing.cpp
     row_steps.cpp
     ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp
   PUBLIC bitkiln_core bitkiln_jit

@@ -21,16 +21,6 @@ std::vector<int> tile_heights(Engine engine, int rows) {
   return heights;
 }
 
-Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
-  if (problem.batch_invariant) return Scaling::kWeights;
-  if (shape.engine != Engine::kWarpgroups && shape.rows <= 16) return Scaling::kSums;
-  // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
-  const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
-  return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)
-             ? Scaling::kFolded
-             : Scaling::kWeights;
-}
-
 class Candidates {
  public:
   Candidates(const Problem& problem, int rows) : problem_(problem), rows_(rows) {}
@@ -112,6 +102,16 @@ class Candidates {
 };
 
 }  // namespace
+
+Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
+  if (problem.batch_invariant) return Scaling::kWeights;
+  if (shape.engine != Engine::kWarpgroups && shape.rows <= 16) return Scaling::kSums;
+  // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
+  const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
+  return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)
+             ? Scaling::kFolded
+             : Scaling::kWeights;
+}
 
 std::vector<Plan> candidate_plans(const Problem& problem, int rows) {
   Candidates candidates(problem, rows);

@@ -16,6 +16,8 @@ constexpr double kDramPerByte = 0.00032;
 constexpr double kFirstStageWeightsPerKib = 24.3;
 constexpr double kFirstStageXPerKib = 1.14;
 constexpr double kTurnsNotOverlapped = 0.738;
+// Not fitted: it favours shapes that quickly use up what arrived while the previous kernel ran.
+constexpr double kCatchUpBlocks = 3;
 
 // For one step of one warp, on its scheduler.
 constexpr double kWgmmaPerRow = 0.131;
@@ -128,11 +130,12 @@ double estimated_microseconds(const Problem& problem, const Plan& plan, int rows
   const double record = problem.format.largest_record();
   const double dram = record * problem.strips * problem.blocks * kDramPerByte;
   const double streaming = std::cbrt(std::hypot(work * work * work, dram * dram * dram));
-  const double start = kLaunch + (shape.cluster > 1 ? kClusterLaunch : 0) +
-                       kTurnsNotOverlapped * longer.turn +
-                       shape.stage_blocks / 1024.0 *
-                           (longest * record * kFirstStageWeightsPerKib +
-                            shape.rows * kBlockSlots * 2 * kFirstStageXPerKib);
+  const double start =
+      kLaunch + (shape.cluster > 1 ? kClusterLaunch : 0) +
+      (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks / shape.teams : 0)) * longer.turn +
+      shape.stage_blocks / 1024.0 *
+          (longest * record * kFirstStageWeightsPerKib +
+           shape.rows * kBlockSlots * 2 * kFirstStageXPerKib);
   const double endings = longer_waves * longer.ending + shorter_waves * shorter.ending +
                          (waves - 1) * (shape.persistent() ? kNextTile : kNextThreadBlock);
   return (start + streaming + endings) / 1000;

@@ -74,7 +74,7 @@ std::string describe(const KernelShape& shape) {
       text("{}, {} rows x {} channels", engine, shape.rows, shape.strips() * kStripChannels);
   if (shape.teams > 1) description += text(", K over {} teams", shape.teams);
   if (shape.cluster > 1) description += text(", K over a cluster of {}", shape.cluster);
-  return description;
+  return shape.routed ? description + ", routed" : description;
 }
 
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {
@@ -89,11 +89,12 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       "constexpr Real kOperand = Real({});\n"
       "constexpr Real kOutput = Real({});\n"
       "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, {}, "
+      "{}, "
       "{}}};\n",
       formats, number(format.operand), number(format.output), number(shape.engine),
       number(shape.scaling), shape.rows, shape.warp_strips, shape.team_warps, shape.teams,
       shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps,
-      shape.stages_outputs);
+      shape.stages_outputs, shape.routed);
   const bool wgmma = shape.engine == Engine::kWarpgroups;
   return {
       "bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
@@ -101,6 +102,8 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
 }
 
 KernelSource gather_source() { return {"bitkiln_gather", "gather", specialised("", "gather")}; }
+
+KernelSource route_source() { return {"bitkiln_route", "route", specialised("", "route")}; }
 
 KernelSource read_source() { return {"bitkiln_read", "read", specialised("", "read_floor")}; }
 

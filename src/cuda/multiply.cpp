@@ -66,7 +66,8 @@ void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& p
                      MultiplyArguments& arguments, const Turn& turn) {
   const KernelShape& shape = plan.shape;
   encode_maps(shape, arguments);
-  const Tiling tiling = plan.tiling(problem.strips, arguments.rows);
+  Tiling tiling = plan.tiling(problem.strips, arguments.rows);
+  if (shape.routed && shape.rows <= 32) tiling.row_tiles = 1;  // an expert's weights are read once
   arguments.tiling = tiling;
   arguments.window = plan.window > 0 ? plan.window : std::numeric_limits<int>::max();
 
@@ -83,8 +84,9 @@ void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& p
                 turn.overlaps_previous && shape.on_hopper(),
                 turn.stream};
   if (shape.persistent()) {
-    launch.blocks_x = static_cast<int>(std::min<i64>(i64{tiling.channel_tiles} * tiling.row_tiles,
-                                                     problem.device.multiprocessors));
+    const i64 row_tiles = shape.routed ? arguments.rows : tiling.row_tiles;
+    launch.blocks_x = static_cast<int>(
+        std::min<i64>(tiling.channel_tiles * row_tiles, problem.device.multiprocessors));
     launch.blocks_y = 1;
   }
   // Two thread blocks on one SM would leave another idle, so each asks for over half its memory.

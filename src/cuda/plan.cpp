@@ -8,6 +8,8 @@ namespace {
 // Covers DRAM's latency at an SM's share of its bandwidth. More only makes a queue.
 constexpr int kBytesInFlight = 30 * 1024;
 constexpr int kHeadStartBytes = 14 * 1024;
+constexpr int kDeepestRingBytes = 136 * 1024;
+constexpr int kMostStages = 16;
 constexpr int kBandRowTiles = 8;
 
 int stages_in_flight(int stage_bytes) { return std::max(2, pieces(kBytesInFlight, stage_bytes)); }
@@ -25,14 +27,6 @@ int extra_registers(const RecordFormat& format) {
   const int constants = format.can_fold() || format.scales == ScaleKind::kNone ? 0 : 3;
   const int factors = format.scales == ScaleKind::kSquared ? 4 + format.units() : 0;
   return std::max(0, format.lane_words() + history + tables - 9) + constants + factors;
-}
-
-Plan tiled(const Problem& problem, const KernelShape& shape, int channel_tiles, int granule) {
-  const int strips = pieces(pieces(problem.strips, granule), channel_tiles) * granule;
-  const int block_bytes = std::min(strips, problem.strips) * problem.format.largest_record();
-  const int window = stages_in_flight(shape.stage_blocks * block_bytes);
-  return {shape, channel_tiles, granule, window < shape.weight_stages ? window : 0,
-          std::max(1, (kHeadStartBytes + block_bytes / 2) / block_bytes)};
 }
 
 }  // namespace
@@ -70,8 +64,8 @@ bool fit_rings(const Problem& problem, KernelShape& shape) {
   const bool wgmma = shape.engine == Engine::kWarpgroups;
   const int stride = shape.teams / shape.stage_blocks;
   const int least = aligned(std::max(2 * stride, wgmma ? 3 : 2), stride);
-  shape.weight_stages =
-      aligned(std::min(stages_in_flight(layout.weight_stage_bytes) + 2 * stride, 16), stride);
+  shape.weight_stages = aligned(
+      std::min(stages_in_flight(layout.weight_stage_bytes) + 2 * stride, kMostStages), stride);
   shape.x_stages = aligned(wgmma || shape.rows == 1 ? 6 : 4 + stride, stride);
   while (!fits_shared_memory(problem, shape)) {
     const bool x_is_larger =
@@ -84,7 +78,24 @@ bool fit_rings(const Problem& problem, KernelShape& shape) {
       return false;
     }
   }
+  // With few rows, spare memory lets weights keep coming while the previous kernel ends.
+  for (KernelShape deeper = shape;
+       shape.on_hopper() && shape.rows <= 64 && deeper.weight_stages <= kMostStages &&
+       deeper.weight_stages * layout.weight_stage_bytes <= kDeepestRingBytes &&
+       fits_shared_memory(problem, deeper);
+       deeper.weight_stages += stride) {
+    shape = deeper;
+  }
   return true;
+}
+
+Plan plan_with_tiles(const Problem& problem, const KernelShape& shape, int channel_tiles,
+                     int granule) {
+  const int strips = pieces(pieces(problem.strips, granule), channel_tiles) * granule;
+  const int block_bytes = std::min(strips, problem.strips) * problem.format.largest_record();
+  const int window = stages_in_flight(shape.stage_blocks * block_bytes);
+  return {shape, channel_tiles, granule, window < shape.weight_stages ? window : 0,
+          std::max(1, (kHeadStartBytes + block_bytes / 2) / block_bytes)};
 }
 
 std::vector<Plan> plans_of(const Problem& problem, const KernelShape& shape, int rows) {
@@ -103,9 +114,9 @@ std::vector<Plan> plans_of(const Problem& problem, const KernelShape& shape, int
   std::vector<Plan> plans;
   // Otherwise a smaller shape does the same.
   if (longest > shape.strips() - in_step)
-    plans.push_back(tiled(problem, shape, channel_tiles, granule));
+    plans.push_back(plan_with_tiles(problem, shape, channel_tiles, granule));
   if (plans.empty() || (channel_tiles != fewest && shape.rows > 16)) {
-    plans.push_back(tiled(problem, shape, fewest, shape.strips()));
+    plans.push_back(plan_with_tiles(problem, shape, fewest, shape.strips()));
   }
   return plans;
 }

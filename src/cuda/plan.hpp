@@ -36,6 +36,9 @@ bool fits_shared_memory(const Problem& problem, const KernelShape& shape);
 // Gives `shape` the rings that suit it, or returns false if none fit in shared memory.
 bool fit_rings(const Problem& problem, KernelShape& shape);
 
+Plan plan_with_tiles(const Problem& problem, const KernelShape& shape, int channel_tiles,
+                     int granule);
+
 // The sensible ways to cut the channels into tiles of this shape.
 std::vector<Plan> plans_of(const Problem& problem, const KernelShape& shape, int rows);
 

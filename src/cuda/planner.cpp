@@ -24,7 +24,8 @@ constexpr std::array kManyRows{4096, 2048, kMaxLaunchRows, 1536, 1152};
 double cost_with_new_kernel(double microseconds, int rows, size_t kernels) {
   constexpr size_t kManyKernels = 12;
   if (std::has_single_bit(static_cast<unsigned>(rows))) return microseconds * 1.01;
-  return microseconds * (kernels < kManyKernels ? 1.04 : 1.09) + 0.5;
+  return microseconds * (kernels < kManyKernels ? 1.04 : 1.09) +
+         (kernels < kManyKernels ? 0.5 : 1.5);
 }
 
 constexpr double kNever = std::numeric_limits<double>::infinity();

@@ -36,11 +36,21 @@ RowTransform with_spans(RowTransform steps, int64_t columns, int whole_row_outpu
   return steps;
 }
 
+// Thread blocks beyond those with work only look ahead.
+int blocks_across(int with_work, int blocks_down, const RowContext& context) {
+  return std::max(with_work, pieces(context.lookahead.blocks, blocks_down));
+}
+
 void launch_transform(const Kernel& kernel, const RowTransform& steps,
-                      TransformArguments& arguments, int64_t rows, const Turn& turn) {
+                      TransformArguments& arguments, int64_t rows, const RowContext& context,
+                      const Turn& turn) {
+  arguments.routing = context.routing;
+  arguments.lookahead = context.lookahead;
   arguments.overlaps = turn.overlaps_next;
-  kernel.launch({pieces(arguments.outputs, steps.span_outputs), static_cast<int>(rows),
-                 steps.threads, steps.shared_bytes(), 1, turn.overlaps_previous, turn.stream},
+  kernel.launch({blocks_across(pieces(arguments.outputs, steps.span_outputs),
+                               static_cast<int>(rows), context),
+                 static_cast<int>(rows), steps.threads, steps.shared_bytes(), 1,
+                 turn.overlaps_previous, turn.stream},
                 &arguments);
 }
 
@@ -72,7 +82,7 @@ InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
 }
 
 bool InputSteps::can_skip(const Call& call) const {
-  return reads_in_place_ && has_aligned_rows(call) &&
+  return reads_in_place_ && call.routing == nullptr && has_aligned_rows(call) &&
          (call.rows == 1 || call.x_stride >= blueprint_.in_features());
 }
 
@@ -81,8 +91,8 @@ KernelSource InputSteps::source() const {
 }
 
 void InputSteps::launch(const Kernel& kernel, const Call& call, void* staged,
-                        const Turn& turn) const {
-  if (!transform_) return launch_gather(kernel, call, staged, turn);
+                        const RowContext& context, const Turn& turn) const {
+  if (!transform_) return launch_gather(kernel, call, staged, context, turn);
   TransformArguments arguments{};
   arguments.input = call.x;
   arguments.output = staged;
@@ -95,36 +105,42 @@ void InputSteps::launch(const Kernel& kernel, const Call& call, void* staged,
   arguments.inputs = static_cast<int>(blueprint_.in_features());
   arguments.columns = static_cast<int>(blueprint_.columns());
   arguments.outputs = slots_;
-  launch_transform(kernel, *transform_, arguments, call.rows, turn);
+  launch_transform(kernel, *transform_, arguments, call.rows, context, turn);
 }
 
 void InputSteps::launch_gather(const Kernel& kernel, const Call& call, void* staged,
-                               const Turn& turn) const {
+                               const RowContext& context, const Turn& turn) const {
   constexpr int kSharedBytes = 64 * 1024;
   constexpr int kPassSlots = kGatherThreads * kGatherRun;
   const auto rows = static_cast<int>(call.rows);
   const auto columns = static_cast<int>(blueprint_.in_features());
-  const bool through_shared = blueprint_.source_of_slot && has_aligned_rows(call) &&
-                              columns % 8 == 0 && 2 * columns <= kSharedBytes;
+  const bool whole_pieces = has_aligned_rows(call) && columns % 8 == 0;
+  const bool through_shared =
+      blueprint_.source_of_slot && whole_pieces && 2 * columns <= kSharedBytes;
   // Few rows are cut up to reach every SM; many share each read of the table of sources.
   const int parts = std::clamp(multiprocessors_ / rows, 1, pieces(slots_, kPassSlots));
   const int block_rows =
-      std::max(1, std::min({rows / (4 * multiprocessors_), 4, kSharedBytes / 2 / columns}));
+      call.routing != nullptr
+          ? 1
+          : std::max(1, std::min({rows / (4 * multiprocessors_), 4, kSharedBytes / 2 / columns}));
   const GatherArguments arguments{static_cast<const unsigned short*>(call.x),
                                   blueprint_.source_of_slot.in(call.packed),
                                   static_cast<unsigned short*>(staged),
+                                  context.routing,
+                                  context.lookahead,
                                   call.x_stride,
                                   rows,
                                   columns,
                                   slots_,
                                   aligned(pieces(slots_, parts), kGatherRun),
                                   block_rows,
+                                  whole_pieces,
                                   through_shared,
                                   turn.overlaps_next};
-  kernel.launch(
-      {parts, pieces(rows, block_rows), kGatherThreads,
-       through_shared ? block_rows * columns * 2 : 0, 1, turn.overlaps_previous, turn.stream},
-      &arguments);
+  kernel.launch({blocks_across(parts, pieces(rows, block_rows), context), pieces(rows, block_rows),
+                 kGatherThreads, through_shared ? block_rows * columns * 2 : 0, 1,
+                 turn.overlaps_previous, turn.stream},
+                &arguments);
 }
 
 OutputSteps::OutputSteps(const Blueprint& blueprint, const Problem& problem)
@@ -143,10 +159,11 @@ bool OutputSteps::can_skip(const Call& call) const {
 }
 
 void OutputSteps::launch(const Kernel& kernel, const Call& call, const void* staged,
-                         const Turn& turn) const {
+                         const RowContext& context, const Turn& turn) const {
   TransformArguments arguments{};
   arguments.input = staged;
   arguments.output = call.y;
+  arguments.is_last = true;
   arguments.output_scales = blueprint_.output_scales.in(call.packed);
   arguments.bias = transforms_ ? call.bias : nullptr;
   arguments.bias_type = real_of(call.bias_dtype);
@@ -155,7 +172,7 @@ void OutputSteps::launch(const Kernel& kernel, const Call& call, const void* sta
   arguments.outputs = static_cast<int>(blueprint_.out_features());
   arguments.inputs = transforms_ ? static_cast<int>(blueprint_.matrix.channels) : arguments.outputs;
   arguments.columns = arguments.inputs;
-  launch_transform(kernel, transform_, arguments, call.rows, turn);
+  launch_transform(kernel, transform_, arguments, call.rows, context, turn);
 }
 
 }  // namespace bitkiln::cuda

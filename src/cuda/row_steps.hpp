@@ -10,6 +10,12 @@ namespace bitkiln::cuda {
 
 Real real_of(DType dtype);
 
+// What such a kernel does besides its steps.
+struct RowContext {
+  RowRouting routing{};
+  Lookahead lookahead{};
+};
+
 // Steps 1 to 4, from a call's x to contiguous [rows, slots].
 class InputSteps {
  public:
@@ -18,10 +24,12 @@ class InputSteps {
   // Whether the multiplication can read this x as it is.
   bool can_skip(const Call& call) const;
   KernelSource source() const;
-  void launch(const Kernel& kernel, const Call& call, void* staged, const Turn& turn) const;
+  void launch(const Kernel& kernel, const Call& call, void* staged, const RowContext& context,
+              const Turn& turn) const;
 
  private:
-  void launch_gather(const Kernel& kernel, const Call& call, void* staged, const Turn& turn) const;
+  void launch_gather(const Kernel& kernel, const Call& call, void* staged,
+                     const RowContext& context, const Turn& turn) const;
 
   const Blueprint& blueprint_;
   int multiprocessors_;
@@ -41,7 +49,8 @@ class OutputSteps {
   bool transforms() const { return transforms_; }
   int64_t staged_stride() const { return round_up(blueprint_.matrix.channels, kStripChannels); }
   KernelSource source() const { return transform_source(transform_); }
-  void launch(const Kernel& kernel, const Call& call, const void* staged, const Turn& turn) const;
+  void launch(const Kernel& kernel, const Call& call, const void* staged, const RowContext& context,
+              const Turn& turn) const;
 
  private:
   const Blueprint& blueprint_;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "torch/packed_call.hpp"
@@ -51,27 +52,46 @@ void check_routing(const TorchTensor& x, const TorchTensor& ids) {
   }
 }
 
-// Multiplies each expert that has routes by all of its rows at once. The host must know the ids, so
-// on a GPU this waits for them.
-void experts(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  using torch::stable::detail::to;
-  TorchTensor x = TorchTensor::take(stack[0]);
-  const TorchTensor ids = TorchTensor::take(stack[1]);
-  const TorchTensor packed = TorchTensor::take(stack[2]);
-  const TorchTensor bias = TorchTensor::take_optional(stack[3]);
-  const api::Layout& layout = *api::bitkiln_private_find_layout(to<int64_t>(stack[4]));
-  if (packed.shape().size() != 2) fail("the packed experts are {}, not 2-D", packed.describe());
-  const int64_t count = packed.shape()[0];
-  const int64_t stride = round_up(layout.bytes, api::kExpertAlignment);
-  check_operands(layout, x, packed, bias, count, stride);
-  check_routing(x, ids);
+struct Operands {
+  const api::Layout& layout;
+  TorchTensor x;
+  TorchTensor ids;
+  TorchTensor packed;
+  TorchTensor bias;
+  bool settled;
+};
+
+// The backend routes on the device, so nothing waits for the ids.
+TorchTensor on_gpu(Operands& operands, const api::Rows& rows, const Routing& unplaced) {
+  auto& [layout, x, ids, packed, bias, settled] = operands;
+  if (!ids.is_contiguous()) ids = ids.copy_to(ids.device());
+  Routing routing = unplaced;
+  routing.ids = ids.data();
+  TorchTensor y = TorchTensor::empty(std::array{ids.size(), layout.blueprint.out_features()},
+                                     x.dtype(), x.device());
+  if (ids.size() == 0) return y;
+  multiply(layout,
+           {.packed = static_cast<const std::byte*>(packed.data()),
+            .dtype = x.dtype(),
+            .rows = ids.size(),
+            .x = x.data(),
+            .x_stride = *rows.stride,
+            .y = y.data(),
+            .bias = bias ? bias.data() : nullptr,
+            .bias_dtype = bias ? bias.dtype() : DType::kF32,
+            .weights_settled = settled,
+            .routing = &routing},
+           x.device());
+  return y;
+}
+
+// Multiplies each expert that has routes by all of its rows at once.
+TorchTensor on_cpu(Operands& operands, const api::Rows& rows, const Routing& routing) {
+  auto& [layout, x, ids, packed, bias, settled] = operands;
   const int64_t in_features = layout.blueprint.in_features();
   const int64_t out_features = layout.blueprint.out_features();
-  const api::Rows rows = evenly_spaced_rows(x, in_features);
-  const int64_t top_k = ids.shape()[1];
-
   const SortedRoutes routes =
-      sort_routes(ids.copy_to(kHost), count, x.shape().size() == 2 ? top_k : 1);
+      sort_routes(ids.copy_to(kHost), routing.experts, routing.routes_per_row);
   const TorchTensor sorted_x =
       x.viewed_as(std::array{rows.count, in_features}, std::array{*rows.stride, int64_t{1}})
           .select_rows(routes.x_row);
@@ -84,23 +104,45 @@ void experts(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) 
   const auto at = [](const TorchTensor& tensor, int64_t offset) {
     return tensor ? static_cast<std::byte*>(tensor.data()) + offset : nullptr;
   };
-  for (int64_t expert = 0; expert < count; ++expert) {
+  for (int64_t expert = 0; expert < routing.experts; ++expert) {
     const int64_t first = routes.first[expert];
     if (routes.first[expert + 1] == first) continue;
     multiply(layout,
-             {.packed = at(packed, expert * stride),
+             {.packed = at(packed, expert * routing.expert_stride),
               .dtype = x.dtype(),
               .rows = routes.first[expert + 1] - first,
               .x = at(sorted_x, first * in_features * element),
               .x_stride = in_features,
               .y = at(sorted_y, first * out_features * element),
               .bias = at(bias, expert * out_features * size_of(bias_dtype)),
-              .bias_dtype = bias_dtype,
-              .weights_settled = to<bool>(stack[5])},
+              .bias_dtype = bias_dtype},
              x.device());
   }
-  stack[0] = sorted_y.select_rows(routes.position)
-                 .viewed_as(std::array{ids.shape()[0], top_k, out_features},
+  return sorted_y.select_rows(routes.position);
+}
+
+void experts(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  using torch::stable::detail::to;
+  TorchTensor x = TorchTensor::take(stack[0]);
+  TorchTensor ids = TorchTensor::take(stack[1]);
+  TorchTensor packed = TorchTensor::take(stack[2]);
+  TorchTensor bias = TorchTensor::take_optional(stack[3]);
+  const api::Layout& layout = *api::bitkiln_private_find_layout(to<int64_t>(stack[4]));
+  if (packed.shape().size() != 2) fail("the packed experts are {}, not 2-D", packed.describe());
+  const int64_t count = packed.shape()[0];
+  const int64_t stride = round_up(layout.bytes, api::kExpertAlignment);
+  check_operands(layout, x, packed, bias, count, stride);
+  check_routing(x, ids);
+  const api::Rows rows = evenly_spaced_rows(x, layout.blueprint.in_features());
+  const int64_t tokens = ids.shape()[0];
+  const int64_t top_k = ids.shape()[1];
+  const int64_t out_features = layout.blueprint.out_features();
+
+  const Routing routing{nullptr, ids.dtype(), x.shape().size() == 2 ? top_k : 1, count, stride};
+  Operands operands{layout,          std::move(x),      std::move(ids), std::move(packed),
+                    std::move(bias), to<bool>(stack[5])};
+  stack[0] = (layout.on_gpu() ? on_gpu : on_cpu)(operands, rows, routing)
+                 .viewed_as(std::array{tokens, top_k, out_features},
                             std::array{top_k * out_features, out_features, int64_t{1}})
                  .release();
 }

@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/problems.hpp"
+#include "cuda/routing.hpp"
 #include "cuda/row_steps.hpp"
 #include "support/random_weight.hpp"
 #include "support/vectors.hpp"
@@ -58,6 +59,16 @@ TEST_P(ForArch, EveryKernelFamily) {
     const Problem problem = testing::problem_like(weight, 4096, 4096, GetParam(), Real::kBF16);
     expect_kernels_clean(problem, false);
     expect_clean(InputSteps(blueprint, problem).source(), problem.device);
+  }
+}
+
+TEST_P(ForArch, KernelsForExperts) {
+  const Problem problem = testing::problem_like(testing::random_weight({}), 2048, 1536, GetParam());
+  expect_clean(route_source(), problem.device);
+  const RoutedPlanner planner(problem);
+  for (const KernelShape& shape : planner.shapes()) {
+    if (problem.portable && shape.rows != 32) continue;
+    expect_clean(multiply_source(problem.format, shape), problem.device);
   }
 }
 

@@ -40,6 +40,31 @@ def test_routing(stored, device, shape, id_dtype):
     assert experts(x[:0], ids[:0]).shape == (0, 2, 64)
 
 
+@pytest.mark.parametrize("tokens", [1, 16, 40, 100, 250, 700, 11000])
+def test_any_number_of_tokens(gpu, tokens):
+    stored = [gptq(256, 416).with_bias() for _ in range(9)]
+    x, ids = activations(tokens, 256, device=gpu), torch.randint(-1, 9, (tokens, 3))
+    ids[: tokens // 3, 0] = 5
+    assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
+
+
+def test_a_graph_follows_new_ids(stored, gpu):
+    experts, x, ids = stack(stored, gpu), activations(5, 256, device=gpu), IDS.to(gpu)
+    experts(x, ids)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = experts(x, ids)
+    ids.copy_(IDS.flip(0))
+    graph.replay()
+    assert_matches(y, expected(stored, x, IDS.flip(0)))
+
+
+def test_an_unknown_id_gives_nan_on_a_gpu(stored, gpu):
+    ids = torch.tensor([[0, 4], [-2, 2**40]], device=gpu)
+    y = stack(stored, gpu)(activations(2, 256, device=gpu), ids)
+    assert y.isnan().all(-1).tolist() == [[False, True], [True, True]]
+
+
 def test_strided_inputs(stored, device):
     x = activations(5, 300, device=device)[:, 3:259]
     ids = IDS.to(device).T.contiguous().T

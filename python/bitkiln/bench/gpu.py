@@ -42,7 +42,9 @@ _MODES = {
     gpu_report.PORTABLE: {"BITKILN_CUDA_PORTABLE": "1"},
 }
 
-_read = function("bitkiln_private_gpu_read", c_void_p, c_int64, c_void_p, c_int32, c_int32, c_void_p)
+_read = function(
+    "bitkiln_private_gpu_read", c_void_p, c_int64, c_void_p, c_int32, c_int32, c_void_p
+)
 
 
 def _copies_beyond_cache(weight_bytes: int) -> int:
@@ -69,7 +71,7 @@ def _captured(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _microseconds_per_call(calls: Sequence[Callable[[], object]], flops: float = 0) -> float:
+def microseconds_per_call(calls: Sequence[Callable[[], object]], flops: float = 0) -> float:
     """Each call has its own copy of the weights."""
     for call in calls:
         call()
@@ -81,16 +83,16 @@ def _microseconds_per_call(calls: Sequence[Callable[[], object]], flops: float =
     return statistics.median(_replay_microseconds(graph, 9)[2:]) / (rounds * len(calls))
 
 
-def _read_floor(layers: Sequence[Linear]) -> float:
+def read_floor(copies: Sequence[torch.Tensor]) -> float:
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
 
-    def read(layer: Linear, blocks_per_sm: int) -> None:
+    def read(packed: torch.Tensor, blocks_per_sm: int) -> None:
         stream = torch.cuda.current_stream()
         where = (blocks_per_sm, stream.device_index, stream.cuda_stream)
-        _read(layer.packed.data_ptr(), layer.nbytes, sink.data_ptr(), *where)
+        _read(packed.data_ptr(), packed.nbytes, sink.data_ptr(), *where)
 
     return min(
-        _microseconds_per_call([functools.partial(read, layer, blocks) for layer in layers])
+        microseconds_per_call([functools.partial(read, packed, blocks) for packed in copies])
         for blocks in (1, 2, 4)
     )
 
@@ -98,7 +100,9 @@ def _read_floor(layers: Sequence[Linear]) -> float:
 def _error(layer: Linear, x: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
     error = float((layer(x) - expected).abs_().max() / expected.abs().max())
     if not error <= tolerance:
-        raise Error(f"off by {error:.1e} for x of {tuple(x.shape)}: {layer.explain(len(x), x.dtype)}")
+        raise Error(
+            f"off by {error:.1e} for x of {tuple(x.shape)}: {layer.explain(len(x), x.dtype)}"
+        )
     return error
 
 
@@ -112,7 +116,7 @@ def _time_shape(
     dense = [weight.to(dtype, copy=True) for _ in range(_copies_beyond_cache(2 * k * n))]
     timing = functools.partial(Timing, name, k, n, weight_bytes=first.nbytes)
     if with_cublas:
-        yield timing(1, gpu_report.FLOOR, _read_floor(layers))
+        yield timing(1, gpu_report.FLOOR, read_floor([layer.packed for layer in layers]))
     for mode in modes:
         with mock.patch.dict(os.environ, _MODES[mode]):
             first.prepare(dtype)
@@ -125,10 +129,10 @@ def _time_shape(
             with mock.patch.dict(os.environ, _MODES[mode]):
                 error = _error(first, x, expected, _TOLERANCE[dtype])
                 calls = [functools.partial(layer, x) for layer in layers]
-                yield timing(m, mode, _microseconds_per_call(calls, 2 * m * k * n), error=error)
+                yield timing(m, mode, microseconds_per_call(calls, 2 * m * k * n), error=error)
         if with_cublas:
             products = [functools.partial(functional.linear, x, each) for each in dense]
-            yield timing(m, gpu_report.CUBLAS, _microseconds_per_call(products, 2 * m * k * n))
+            yield timing(m, gpu_report.CUBLAS, microseconds_per_call(products, 2 * m * k * n))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -57,7 +57,9 @@ def _means(timings: Iterable[Timing]) -> dict[str, dict[int, float]]:
         times[timing.contender][timing.m].append(timing.microseconds)
         shapes.add((timing.k, timing.n))
     return {
-        name: {m: geometric_mean(each) for m, each in sorted(by_m.items()) if len(each) == len(shapes)}
+        name: {
+            m: geometric_mean(each) for m, each in sorted(by_m.items()) if len(each) == len(shapes)
+        }
         for name, by_m in times.items()
     }
 

@@ -34,13 +34,14 @@ struct KernelShape {
   int x_stages = 2;
   int batch_steps = 4;          // between two commits of wgmma
   bool stages_outputs = false;  // in shared memory, for the copy engine to write
+  bool routed = false;          // each row tile has an expert of its own
 
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
   // One row comes sooner by cp.async than a tensor map's descriptor does.
   constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1; }
   constexpr bool splits_k() const { return teams * cluster > 1; }
   // A thread block that sums no partial results takes tile after tile.
-  constexpr bool persistent() const { return !splits_k() && rows > 16; }
+  constexpr bool persistent() const { return !splits_k() && (rows > 16 || routed); }
 
   constexpr int strips() const { return warp_strips * team_warps; }
   constexpr int row_groups() const { return pieces(rows, 8); }
@@ -118,6 +119,29 @@ struct Tiling {
   int band = 1;  // row tiles that run side by side, and so share weights in L2
 };
 
+// Routes are sorted by expert, and staged as rows of x in that order.
+constexpr int kNoExpert = -1;
+constexpr int kUnknownExpert = -2;
+
+struct alignas(8) SortedRoute {
+  int route;
+  int expert;
+};
+
+struct alignas(16) RowTile {
+  int expert;
+  int first_row;
+  int rows;
+};
+
+// Written by an earlier kernel.
+struct RoutedTiles {
+  const int* count;
+  const RowTile* tiles;
+  const SortedRoute* sorted;
+  i64 expert_stride;
+};
+
 constexpr int kMaxSegments = 8;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no <array>.
@@ -143,6 +167,7 @@ struct MultiplyArguments {
   int strips;
   int segment_blocks[kMaxSegments];
   Tiling tiling;
+  RoutedTiles routed;
   int window;      // stages of weights in flight at once
   int head_start;  // blocks that are sent for at once, if there is one row tile
   Real bias_type;

@@ -34,6 +34,7 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
   }
   join_start(!kHopper);
   if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.copy_registers()>();
+  if constexpr (kHopper && kShape.routed) await_previous_kernel();
   if (ring == 0) feed_weights(call, base, thread);
   if (ring == 1 && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, thread);
 }
@@ -54,8 +55,15 @@ BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
     warp.normalizers[strip][row] =
-        FirstDecoder::kScalesWeights ? __ldg(call.normalizers + channel) : 1;
+        FirstDecoder::kScalesWeights ? __ldg(tile.own(call, call.normalizers) + channel) : 1;
   });
+  if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
+    for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
+      const int units = share.blocks * Share<kIndex>::kFormat.units();
+      for (int i = 8 * threadIdx.x; i < units; i += 8 * kMathThreads)
+        prefetch_line(share.unit_factors + i);
+    });
+  }
   // See kFoldableScaleRatio.
   constexpr bool kMayRefuse = kShape.scaling == Scaling::kFolded && kOperand == Real::kF16;
   constexpr Scaling kOtherwise = kMayRefuse ? Scaling::kWeights : kShape.scaling;
@@ -67,7 +75,7 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
   const auto multiply = [&] {
     BITKILN_UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
-    for_each_share(call, [&](const auto& share) {
+    for_each_share(call, tile, [&](const auto& share) {
       refuses ? accumulate<kOtherwise>(warp, tile, share)
               : accumulate<kShape.scaling>(warp, tile, share);
     });
@@ -90,7 +98,7 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
 }
 
 BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
-  if constexpr (kHopper) give_head_start(call, index);
+  if constexpr (kHopper && !kShape.routed) give_head_start(call, index);
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) open_inbox();
   }
@@ -100,16 +108,9 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   warp.seat = {kShape.teams > 1 ? index / kShape.team_warps : 0, index % kShape.team_warps};
   warp.weights.base = warp.x.base = uniform(shared_base());
   warp.weights.stage = warp.x.stage = warp.seat.team / kShape.stage_blocks;
-  if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
-    for_each_share(call, [&]<int kIndex>(const Share<kIndex>& share) {
-      const int units = share.blocks * Share<kIndex>::kFormat.units();
-      for (int i = 8 * threadIdx.x; i < units; i += 8 * kMathThreads)
-        prefetch_line(share.unit_factors + i);
-    });
-  }
+  // The previous kernel may have made the bias, or the tiles.
   if constexpr (kHopper) {
-    // A bias may be the previous kernel's output, and y may be its input.
-    if (call.bias != nullptr) await_previous_kernel();
+    if (kShape.routed || call.bias != nullptr) await_previous_kernel();
   }
   for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
   if constexpr (kShape.stages_outputs) await_box_stores();

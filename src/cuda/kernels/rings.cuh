@@ -119,7 +119,7 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   for_each_tile(call, [&](const Tile& tile) {
     const u32 first_strip = uniform(tile.first_strip);
     const u32 strips = uniform(tile.strips);
-    for_each_share(call, [&]<int kIndex>(const Share<kIndex>& share) {
+    for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
       constexpr int kBytes = Share<kIndex>::kFormat.bytes();
       const i64 pitch = i64{call.strips} * kBytes;
       const char* source = share.records + u64{first_strip} * kBytes;
@@ -142,7 +142,7 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
 }
 
 // Sixteen threads copy one row of one block. Whatever lies outside x becomes zeros.
-BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, int first_row, int first_block,
+BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile, int first_block,
                                  u32 stage, u32 thread) {
   constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / 16;
   constexpr int kBlocksAtOnce = kRingThreads / 16 / kRowsAtOnce;
@@ -151,8 +151,8 @@ BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, int first_row, i
   BITKILN_ROLLED
   for (u32 block = thread / 16 / kRowsAtOnce; block < kShape.stage_blocks; block += kBlocksAtOnce) {
     const int column = (first_block + block) * kBlockSlots + piece * 8;
-    const int rows_left = column < call.columns ? call.rows - first_row - row : 0;
-    const char* source = call.x + (first_row + row) * call.x_pitch + column * 2;
+    const int rows_left = column < call.columns ? tile.rows - row : 0;
+    const char* source = call.x + (tile.first_row + row) * call.x_pitch + column * 2;
     const u32 destination = stage + x_offset(2 * block + piece / 8, row, piece % 8);
     BITKILN_UNROLL
     for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
@@ -167,7 +167,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
   XRing ring{base};
   if constexpr (kHopper) await_previous_kernel();
   for_each_tile(call, [&](const Tile& tile) {
-    for_each_share(call, [&](const auto& share) {
+    for_each_share(call, tile, [&](const auto& share) {
       BITKILN_ROLLED
       for (int block = 0; block < share.blocks; block += kShape.stage_blocks) {
         ring.await_emptied();
@@ -177,7 +177,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
           copy_box(stage, call.x_map, tile.first_row, 2 * (share.first_block + block),
                    ring.filled());
         } else {
-          copy_x_stage(call, tile.first_row, share.first_block + block, stage, thread);
+          copy_x_stage(call, tile, share.first_block + block, stage, thread);
           arrive_after_copies(ring.filled());
         }
         ring.advance();

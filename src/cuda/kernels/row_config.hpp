@@ -5,6 +5,39 @@
 // What the host and the small kernels around a multiplication agree on.
 namespace bitkiln::cuda {
 
+constexpr int kRouteThreads = 1024;
+
+struct RouteArguments {
+  const void* ids;
+  SortedRoute* sorted;
+  RowTile* tiles;
+  int* tile_count;
+  int routes;
+  int experts;
+  int tile_rows;
+  bool ids_are_wide;
+  bool overlaps;
+};
+
+// Null `sorted` means that there is one layer, and rows keep their order.
+struct RowRouting {
+  const SortedRoute* sorted;
+  unsigned short* y;
+  i64 expert_stride;
+  int outputs;
+  int first_route;  // counted from the first of x's first row
+  int routes_per_row;
+};
+
+// Each of `blocks` thread blocks prefetches a piece, dealt in turn from `parts` places.
+struct Lookahead {
+  const char* start;
+  i64 part_pitch;
+  int parts;
+  int blocks;
+  int block_bytes;
+};
+
 constexpr int kGatherThreads = 256;
 constexpr int kGatherRun = 8;  // slots that a thread writes at once
 
@@ -13,12 +46,15 @@ struct GatherArguments {
   const unsigned short* x;
   const int* sources;  // null: slot s takes column s
   unsigned short* out;
+  RowRouting routing;
+  Lookahead lookahead;
   i64 x_stride;
   int rows;
   int columns;
   int slots;
   int block_slots;  // of one thread block, as is the next
   int block_rows;
+  bool aligned;  // rows of x start and end on multiples of 16 bytes
   bool through_shared;
   bool overlaps;
 };
@@ -57,12 +93,15 @@ struct TransformArguments {
   const int* sources;
   const float* output_scales;
   const void* bias;
+  RowRouting routing;
+  Lookahead lookahead;
   i64 input_stride;
   i64 output_stride;
   int inputs;   // entries of a row; zeros follow
   int columns;  // entries that are transformed
   int outputs;
   Real bias_type;
+  bool is_last;  // it reads and writes rows by route, not x into sorted rows
   bool overlaps;
 };
 

@@ -10,8 +10,18 @@ constexpr int kSegments = sizeof(kFormats) / sizeof(kFormats[0]);
 
 struct Tile {
   int first_row;
+  int rows;
   int first_strip;
   int strips;
+  int expert;
+
+  // This tile's expert's part of a packed weight.
+  template <class T>
+  BITKILN_INLINE const T* own(const MultiplyArguments& call, const T* of_first_expert) const {
+    if constexpr (!kShape.routed) return of_first_expert;
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(of_first_expert) +
+                                      expert * call.routed.expert_stride);
+  }
 };
 
 BITKILN_INLINE int cluster_rank() { return blockIdx.x % kShape.cluster; }
@@ -21,12 +31,21 @@ BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int cha
   const int first =
       channel_tile * tiling.strips + min(channel_tile, tiling.longer_tiles) * tiling.longer_by;
   const int strips = tiling.strips + (channel_tile < tiling.longer_tiles ? tiling.longer_by : 0);
-  return {row_tile * kShape.rows, first, min(strips, call.strips - first)};
+  RowTile rows{0, row_tile * kShape.rows, min(kShape.rows, call.rows - row_tile * kShape.rows)};
+  if constexpr (kShape.routed) rows = call.routed.tiles[row_tile];
+  return {rows.first_row, rows.rows, first, min(strips, call.strips - first), rows.expert};
 }
 
 template <class Body>
 BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
-  if constexpr (kShape.persistent()) {
+  if constexpr (kShape.routed) {
+    const u32 across = call.tiling.channel_tiles;
+    const u32 count = across * *call.routed.count;
+    BITKILN_ROLLED
+    for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
+      body(tile_at(call, index / across, index % across));
+    }
+  } else if constexpr (kShape.persistent()) {
     const u32 across = call.tiling.channel_tiles;
     const u32 down = call.tiling.row_tiles;
     const u32 band = call.tiling.band;
@@ -54,8 +73,9 @@ struct Share {
 };
 
 template <int kIndex = 0, class Body>
-BITKILN_INLINE void for_each_share(const MultiplyArguments& call, Body body, int blocks_before = 0,
-                                   i64 bytes_before = 0, int units_before = 0) {
+BITKILN_INLINE void for_each_share(const MultiplyArguments& call, const Tile& tile, Body body,
+                                   int blocks_before = 0, i64 bytes_before = 0,
+                                   int units_before = 0) {
   if constexpr (kIndex < kSegments) {
     constexpr int kBytes = kFormats[kIndex].bytes();
     constexpr int kUnits = kFormats[kIndex].units();
@@ -64,9 +84,9 @@ BITKILN_INLINE void for_each_share(const MultiplyArguments& call, Body body, int
     const int end = blocks * (cluster_rank() + 1) / kShape.cluster;
     const i64 block_bytes = i64{call.strips} * kBytes;
     body(Share<kIndex>{blocks_before + begin, end - begin,
-                       call.records + bytes_before + begin * block_bytes,
-                       call.unit_factors + units_before + begin * kUnits});
-    for_each_share<kIndex + 1>(call, body, blocks_before + blocks,
+                       tile.own(call, call.records) + bytes_before + begin * block_bytes,
+                       tile.own(call, call.unit_factors) + units_before + begin * kUnits});
+    for_each_share<kIndex + 1>(call, tile, body, blocks_before + blocks,
                                bytes_before + blocks * block_bytes, units_before + blocks * kUnits);
   }
 }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/real_array.cuh"
-#include "cuda/kernels/row_config.hpp"
+#include "cuda/kernels/row_context.cuh"
 
 // The transforms of a row of x or y, in fp32. The generated source defines kSteps, and kOuterSigns
 // with a set bit for each −1 of the Hadamard transform's outer matrix.
@@ -16,6 +15,7 @@ constexpr int kInWarp = kSylvester < kLanes ? kSylvester : kLanes;
 
 struct Span {
   const TransformArguments& call;
+  RowOrigin origin;
   int first;  // column
   float* values;
 
@@ -23,8 +23,10 @@ struct Span {
     const int column = first + index;
     if (index >= kSpan || column >= call.inputs) return 0;
     const float value =
-        load_real(call.input, kSteps.input, blockIdx.y * call.input_stride + column);
-    return call.input_scales != nullptr ? value * __ldg(call.input_scales + column) : value;
+        load_real(call.input, kSteps.input,
+                  (call.is_last ? origin.route : origin.x_row) * call.input_stride + column);
+    return call.input_scales != nullptr ? value * __ldg(origin.table(call.input_scales) + column)
+                                        : value;
   }
 
   BITKILN_INLINE float mixed(int index) const {
@@ -125,8 +127,10 @@ BITKILN_INLINE void rotate_pairs(const Span& span) {
     for (int round = 0; round < kSteps.rotation_rounds; ++round) {
       const i64 table = (i64{round} * call.columns + span.first) / 2;
       for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
-        const short2 members = __ldg(reinterpret_cast<const short2*>(call.pairs) + table + pair);
-        const float2 turn = __ldg(reinterpret_cast<const float2*>(call.cos_sin) + table + pair);
+        const short2 members =
+            __ldg(reinterpret_cast<const short2*>(span.origin.table(call.pairs)) + table + pair);
+        const float2 turn =
+            __ldg(reinterpret_cast<const float2*>(span.origin.table(call.cos_sin)) + table + pair);
         float* group = span.values + 2 * pair / kSteps.rotation_group * kSteps.rotation_group;
         const float a = group[members.x];
         const float b = group[members.y];
@@ -139,9 +143,8 @@ BITKILN_INLINE void rotate_pairs(const Span& span) {
 }
 
 // So that the rounds do not wait for DRAM one after another.
-BITKILN_INLINE void prefetch_rotations(const Span& span) {
-  const TransformArguments& call = span.call;
-  const int column = span.first + 2 * threadIdx.x;
+BITKILN_INLINE void prefetch_rotations(const TransformArguments& call) {
+  const int column = blockIdx.x * kSpan + 2 * threadIdx.x;
   for (int round = 0; round < kSteps.rotation_rounds && column < call.columns; ++round) {
     prefetch_line(call.pairs + i64{round} * call.columns + column);
     prefetch_line(call.cos_sin + i64{round} * call.columns + column);
@@ -170,9 +173,13 @@ BITKILN_INLINE float int8_step(const Span& span) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     bitkiln_transform(const __grid_constant__ TransformArguments call) {
   extern __shared__ float values[];
-  const Span span{call, static_cast<int>(blockIdx.x) * kSpan, values};
-  prefetch_rotations(span);
+  look_ahead(call.lookahead);
+  if (blockIdx.x * kSteps.span_outputs >= call.outputs) return;
+  prefetch_rotations(call);
   follow_previous_kernel(call.overlaps);
+  const RowOrigin origin = origin_of(call.routing, blockIdx.y);
+  if (origin.expert < 0) return fill_unrouted(call.routing, origin);
+  const Span span{call, origin, static_cast<int>(blockIdx.x) * kSpan, values};
   if constexpr (kSteps.mixes()) {
     load_span(span);
     long_butterflies<kLanes>(values);
@@ -186,14 +193,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const int index = pass * kThreads + threadIdx.x;
     const int place = span.first + index;
     if (index >= kSteps.span_outputs || place >= call.outputs) continue;
-    const u32 source = call.sources != nullptr ? __ldg(call.sources + place) : index;
+    const u32 source = call.sources != nullptr ? __ldg(origin.table(call.sources) + place) : index;
     float value = source < kSpan ? span.mixed(source) : 0;
     if constexpr (kSteps.rounds_to_int8) {
       value = step == 0 ? 0 : fminf(fmaxf(rintf(rounded_to_half(value) / step), -128), 127) * step;
     }
-    if (call.output_scales != nullptr) value *= __ldg(call.output_scales + place);
-    if (call.bias != nullptr) value += load_real(call.bias, call.bias_type, place);
-    store_real<kSteps.output>(call.output, blockIdx.y * call.output_stride + place, value);
+    if (call.output_scales != nullptr) value *= __ldg(origin.table(call.output_scales) + place);
+    if (call.bias != nullptr)
+      value += load_real(call.bias, call.bias_type, i64{origin.expert} * call.outputs + place);
+    store_real<kSteps.output>(
+        call.output, (call.is_last ? origin.route : blockIdx.y) * call.output_stride + place,
+        value);
   }
 }
 

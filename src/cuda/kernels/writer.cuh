@@ -19,14 +19,22 @@ BITKILN_INLINE void for_each_channel(const MultiplyArguments& call, const Tile& 
     body(i / 2, i % 2, min(first + 8 * i, call.channels - 1));
 }
 
+BITKILN_INLINE i64 bias_index(const MultiplyArguments& call, const Tile& tile, int channel) {
+  return i64{tile.expert} * call.channels + channel;
+}
+
 // What ChannelTerms will read, so that it finds it in L1.
 BITKILN_INLINE void prefetch_for_writer(const MultiplyArguments& call, const Tile& tile,
                                         const Seat& seat) {
   const int channel =
       min((tile.first_strip + seat.first_strip()) * kStripChannels + lane_index() * kWarpStrips / 2,
           call.channels - 1);
-  if (call.channel_factors != nullptr) prefetch_line(call.channel_factors + channel);
-  if (call.bias != nullptr) prefetch_line(address_of(call.bias, call.bias_type, channel));
+  if (call.channel_factors != nullptr)
+    prefetch_line(tile.own(call, call.channel_factors) + channel);
+  if (call.bias != nullptr)
+    prefetch_line(address_of(call.bias, call.bias_type, bias_index(call, tile, channel)));
+  if constexpr (kShape.routed)
+    prefetch_line(call.routed.sorted + tile.first_row + lane_index() * tile.rows / kLanes);
 }
 
 // What turns the sums of the lane's channels into outputs.
@@ -44,12 +52,12 @@ struct ChannelTerms {
     });
     if (call.channel_factors != nullptr) {
       for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
-        factors[strip][row] *= __ldg(call.channel_factors + channel);
+        factors[strip][row] *= __ldg(tile.own(call, call.channel_factors) + channel);
       });
     }
     if (call.bias != nullptr) {
       for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
-        biases[strip][row] = load_real(call.bias, call.bias_type, channel);
+        biases[strip][row] = load_real(call.bias, call.bias_type, bias_index(call, tile, channel));
       });
     }
   }
@@ -98,6 +106,7 @@ struct FragmentWriter : ChannelTerms {
   int rows_left;
   int channels_left;
   bool odd_lane;
+  int routes[kRowGroups];  // if routed: the row of y for the lane's row of each group
 
   BITKILN_INLINE FragmentWriter(const MultiplyArguments& call, const Tile& tile,
                                 const Accumulator& warp)
@@ -107,8 +116,12 @@ struct FragmentWriter : ChannelTerms {
     const int channel = (tile.first_strip + warp.seat.first_strip()) * kStripChannels +
                         lane % 2 * 8 + lane / 2 % 2 * 4;
     const int end = min(call.channels, (tile.first_strip + tile.strips) * kStripChannels);
-    y = computed_once(call.y + row * call.y_pitch + channel * 2);
-    rows_left = computed_once(min(call.rows - row, kShape.rows - lane / 4));
+    y = computed_once(call.y + (kShape.routed ? 0 : row * call.y_pitch) + channel * 2);
+    rows_left = computed_once(tile.rows - lane / 4);
+    BITKILN_UNROLL
+    for (int group = 0; kShape.routed && group < kRowGroups; ++group) {
+      routes[group] = 8 * group < rows_left ? call.routed.sorted[row + 8 * group].route : 0;
+    }
     channels_left = computed_once(end - channel);
     odd_lane = computed_once(lane % 2) != 0;
   }
@@ -137,8 +150,9 @@ struct FragmentWriter : ChannelTerms {
     const u32 received = __shfl_xor_sync(kAllLanes, odd_lane ? halves[0] : halves[1], 1);
     store_pairs_if(
         fragment <= last && 8 * group < rows_left && strip * kStripChannels < channels_left,
-        y + 8 * group * call.y_pitch + strip * kStripChannels * 2, odd_lane ? received : halves[0],
-        odd_lane ? halves[1] : received);
+        y + (kShape.routed ? routes[first % kRowGroups] : 8 * group) * call.y_pitch +
+            strip * kStripChannels * 2,
+        odd_lane ? received : halves[0], odd_lane ? halves[1] : received);
   }
 };
 

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "core/backend.hpp"
+#include "cuda/multiply.hpp"
+#include "cuda/planner.hpp"
+
+// A stack of experts in one multiplication. The host never sees the ids, so it plans for their
+// being spread evenly, and a kernel of its own cuts the rows into tiles.
+namespace bitkiln::cuda {
+
+class RoutedPlanner {
+ public:
+  explicit RoutedPlanner(Problem problem);
+
+  const std::vector<KernelShape>& shapes() const { return shapes_; }
+  Planner::Choice choose(int routes, int experts) const;
+
+ private:
+  Problem problem_;
+  std::vector<KernelShape> shapes_;  // by height
+};
+
+// The tables of one launch, in its workspace.
+class RouteTables {
+ public:
+  RouteTables(const Call& run, std::byte* workspace);
+
+  static int64_t bytes(const Call& run);
+
+  void launch_sort(const Kernel& kernel, const Call& run, int tile_rows, const Turn& turn) const;
+  RoutedTiles for_multiply(const Call& run) const {
+    return {count_, tiles_, sorted_, run.routing->expert_stride};
+  }
+  const SortedRoute* sorted() const { return sorted_; }
+
+ private:
+  RowTile* tiles_;
+  SortedRoute* sorted_;
+  int* count_;
+};
+
+}  // namespace bitkiln::cuda
