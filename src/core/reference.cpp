@@ -1,5 +1,7 @@
 #include "core/reference.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -149,6 +151,15 @@ class InputMap {
   std::vector<Turn> turns_;
 };
 
+// Faulting in a fresh output 4 KiB at a time takes longer than decoding into it.
+void ask_for_huge_pages(void* memory, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(memory) % kHugePage);
+  if (bytes - skipped < 2 * kHugePage) return;
+  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
+
 double dot(const double* left, const double* right, int64_t count) {
   std::array<double, 8> sums{};  // independent, so that the loop is vectorized
   int64_t i = 0;
@@ -172,6 +183,7 @@ void dequantize(const Weight& weight, DType dtype, void* out, const Threads& thr
   if (!is_float(dtype)) {
     fail("cannot dequantize to {}: expected float16, bfloat16 or float32", name_of(dtype));
   }
+  ask_for_huge_pages(out, weight.out_features * weight.in_features * size_of(dtype));
   const RowDecoder prototype(weight);
   const InputMap input_map(weight.before);
   const OutputTransform& after = weight.after;

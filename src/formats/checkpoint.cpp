@@ -106,6 +106,12 @@ void Checkpoint::find_modules() {
     const auto [module, member] = split_last(name);
     if (module.empty()) continue;
     if (marks_quantized_module(member, tensor.outline)) {
+      // Only in compressed-tensors does a scale beside a dense weight still mean something.
+      const auto weight = tensors_.find(std::string(module) + ".weight");
+      if (member.starts_with("weight_scale") && config_.method() != "compressed-tensors" &&
+          weight != tensors_.end() && has_type(weight->second.outline, kFloatTypes)) {
+        continue;
+      }
       modules_.try_emplace(std::string(module), Place{std::string(module) + "."});
     } else if (member.ends_with(kBlocksSuffix) && has_type(tensor.outline, kFloat4Types)) {
       add_parameter(name.substr(0, name.size() - kBlocksSuffix.size()), tensor.outline);

@@ -40,10 +40,23 @@ Names ending_in(const Names& names, std::string_view suffix) {
   return result;
 }
 
-// Counts without parsing, so that a refusal costs little.
+// Takes from `allowance` one for each `mark` in the text. Counting without parsing, and letting go
+// of the pages on the way, keeps the cost of a refusal low.
+void count_tensors(const MappedFile& file, std::string_view json, std::string_view mark,
+                   int64_t& allowance, const fs::path& source) {
+  constexpr size_t kPiece = 16 << 20;
+  for (size_t first = 0; first < json.size(); first += kPiece) {
+    const std::string_view piece = json.substr(first, kPiece + mark.size() - 1);
+    for (size_t at = 0; (at = piece.find(mark, at)) != std::string::npos; ++at) --allowance;
+    if (allowance < 0) {
+      fail<FormatError>("{} has more tensors than the limit of {}", source.native(), kMaxTensors);
+    }
+    file.release_pages();
+  }
+}
+
 void check_limits(const std::vector<MappedFile>& files, const Names& names,
                   const fs::path& directory) {
-  constexpr std::string_view kOncePerTensor = "data_offsets\"";
   std::vector<std::string_view> headers;
   int64_t bytes = 0;
   for (const std::string& name : names) {
@@ -54,16 +67,9 @@ void check_limits(const std::vector<MappedFile>& files, const Names& names,
     fail<FormatError>("the headers in {} have {} bytes, above the limit of {}", directory.native(),
                       bytes, kMaxAllHeaderBytes);
   }
-  int64_t tensors = 0;
+  int64_t allowance = kMaxTensors;
   for (size_t i = 0; i < headers.size(); ++i) {
-    for (size_t at = 0; (at = headers[i].find(kOncePerTensor, at)) != std::string::npos; ++at) {
-      ++tensors;
-    }
-    if (tensors > kMaxTensors) {
-      fail<FormatError>("{} has more tensors than the limit of {}", directory.native(),
-                        kMaxTensors);
-    }
-    files[i].release_pages();
+    count_tensors(files[i], headers[i], "_offsets\"", allowance, directory);
   }
 }
 
@@ -111,13 +117,12 @@ void check_shard_name(const Json& entry, const fs::path& index) {
 StoredTensors open_indexed(const fs::path& index) {
   const MappedFile file = map_file(index, kMaxAllHeaderBytes);
   Names shards;
-  int64_t entries = 0;
+  int64_t allowance = kMaxTensors;
+  count_tensors(file, file.bytes, ":", allowance, index);
   for_each_json_member(file.bytes, index.native(), "weight_map", [&](const Json& entry) {
     if (shards.insert(entry.scalar).second) check_shard_name(entry, index);
-    if (++entries % 65536 == 0) file.release_pages();
-    if (entries > kMaxTensors || shards.size() > kMaxShards) {
-      fail<FormatError>("{} is above the limits of {} tensors and {} files", index.native(),
-                        kMaxTensors, kMaxShards);
+    if (shards.size() > kMaxShards) {
+      fail<FormatError>("{} names more files than the limit of {}", index.native(), kMaxShards);
     }
   });
   if (shards.empty()) fail<FormatError>("{} has no weight_map", index.native());

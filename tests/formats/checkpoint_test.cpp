@@ -250,6 +250,34 @@ TEST_F(Directory, NoticesAModuleThatLostItsCodes) {
   EXPECT_TRUE(refuses([&] { Checkpoint(root_).summarize("other"); }, {"no quantized module"}));
 }
 
+TEST_F(Directory, CountsTensorsBeforeItParsesThem) {
+  std::string entries;
+  for (int64_t i = 0; i <= kMaxTensors; ++i) entries += R"("data_offsets":)";
+  directory_.write("m.safetensors", file_with(entries, 0));
+  EXPECT_TRUE(is_refused({"more tensors than the limit of 3000000"}));
+  directory_.write("model.safetensors.index.json", entries);
+  EXPECT_TRUE(is_refused({"index.json has more tensors than the limit"}));
+}
+
+TEST_F(Directory, TakesAFloatWeightForDenseDespiteALeftoverScale) {
+  save("model.safetensors", {{"head.weight", layer_.x}, {"head.weight_scale", layer_.x}});
+  save_config(R"({"quant_method": "fp8"})");
+  EXPECT_TRUE(Checkpoint(root_).modules().empty());
+}
+
+TEST_F(Directory, ConvertsTheTransposedWeightsOfGpt2) {
+  const Tensor matrix = random_normal(DType::kF32, {64, 32});
+  save("model.safetensors", {{"h.0.mlp.c_fc.weight", matrix}});
+  directory_.write("config.json", R"({"model_type": "gpt2"})");
+  const Checkpoint dense(root_);
+  converted(plan_quantization(dense, {.bits = 8}));
+  fs::rename(root_ / "out", root_ / "quantized");
+  const Checkpoint quantized(root_ / "quantized");
+  EXPECT_EQ(quantized.summarize("h.0.mlp.c_fc").in_features, 64);
+  const Checkpoint again = converted(plan_dequantization(quantized, DType::kF32));
+  EXPECT_LT(relative_error(again.tensors().at("h.0.mlp.c_fc.weight").load(), matrix), 0.005);
+}
+
 TEST_F(Directory, RefusesTwoModelsInOne) {
   save_shards();
   save("other.safetensors", {{"layer.scales", layer_.x}});

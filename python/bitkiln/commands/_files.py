@@ -85,7 +85,7 @@ class Conversion:
         self._facts = json.loads(_describe(self._handle))
 
     def write(self, output: Path, activity: str, is_file: bool = False) -> dict[str, Any]:
-        """Builds the model beside `output` and renames it, so that it is there whole or not at all."""
+        """Builds the model beside `output` and renames it, so it is there whole or not at all."""
         output = output.resolve()
         _check_free(output, is_file)
         output.parent.mkdir(parents=True, exist_ok=True)
