@@ -1,7 +1,8 @@
 """Times bitkiln.jit.Extension beside torch.utils.cpp_extension.load, which needs ninja.
 
 Both build the same eight sources with the same flags and number of jobs, each step in a new
-process. The clock covers finding or building the library and loading it, and no import.
+process. The clock covers finding or building the library: no import, and not the dlopen at which
+both end.
 """
 
 import argparse
@@ -35,6 +36,14 @@ def time_load(builder: str, directory: Path, amount: int) -> float:
     sources = sorted(map(str, directory.glob("*.cpp")))
     cache = directory / builder
     cache.mkdir(mode=0o700, exist_ok=True)
+    found_at = []
+    load_library = torch.ops.load_library
+
+    def stop_clock_and_load(path: str) -> None:
+        found_at.append(time.perf_counter())
+        load_library(path)
+
+    torch.ops.load_library = stop_clock_and_load
     start = time.perf_counter()
     if builder == "torch":
         torch.utils.cpp_extension.load(
@@ -49,10 +58,9 @@ def time_load(builder: str, directory: Path, amount: int) -> float:
             extra_cflags=FLAGS,
             default_build_root=cache,
         ).namespace_object()
-    seconds = time.perf_counter() - start
     if torch.ops.timed_ops.shift0(torch.zeros(1)).item() != amount:
         sys.exit(f"{builder} loaded a stale library")
-    return seconds
+    return found_at[0] - start
 
 
 def compare(title: str, directory: Path, amount: int, runs: int = 1) -> None:

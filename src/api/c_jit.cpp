@@ -151,8 +151,12 @@ Words words_of(const char* const* list) {
 // It keeps what it made from being deleted.
 class JitTask {
  public:
-  JitTask(const std::string& kind, const Json& request)
-      : result_(std::async(std::launch::async, [=, this] { return perform(kind, request); })) {}
+  JitTask(const std::string& kind, const Json& request) {
+    // Starting a thread would double the time of a hit.
+    if (kind == "build") library_ = jit::find_library(build_request_of(request));
+    result_ = std::async(library_ ? std::launch::deferred : std::launch::async,
+                         [=, this] { return perform(kind, request); });
+  }
   ~JitTask() { progress_.cancel(); }  // result_, which is destroyed first, waits for the thread
 
   Json poll(int milliseconds) {
@@ -163,7 +167,7 @@ class JitTask {
                    {"activity", state.activity},
                    {"reason", state.reason}};
     try {
-      if (status == std::future_status::ready) report["result"] = result_.get();
+      if (status != std::future_status::timeout) report["result"] = result_.get();
     } catch (const jit::Interrupted& error) {
       report["interrupted"] = error.what();
     }
@@ -182,8 +186,8 @@ class JitTask {
  private:
   Json perform(const std::string& kind, const Json& request) {
     if (kind == "build") {
-      library_ = jit::build_library(build_request_of(request), progress_);
-      return library_.path.string();
+      if (!library_) library_ = jit::build_library(build_request_of(request), progress_);
+      return library_->path.string();
     }
     if (kind == "tree") {
       tree_.emplace(root_of(request), request.at("kind"), request.at("name"), request.at("fields"),
@@ -204,7 +208,7 @@ class JitTask {
   }
 
   jit::Progress progress_;
-  jit::Library library_;
+  std::optional<jit::Library> library_;
   std::optional<jit::Tree> tree_;
   std::future<Json> result_;
 };

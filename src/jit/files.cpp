@@ -84,6 +84,7 @@ bool is_present(const fs::path& path) { return ::access(path.c_str(), F_OK) == 0
 fs::path resolved(const fs::path& path) {
   const fs::path absolute = fs::absolute(path.empty() ? "." : path);
   std::error_code error;
+  if (fs::path whole = fs::canonical(absolute, error); !error) return whole;  // half the calls
   const fs::path result = fs::weakly_canonical(absolute, error);
   if (error) return absolute;
   return result.has_filename() ? result : result.parent_path();

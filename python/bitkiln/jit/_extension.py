@@ -198,7 +198,7 @@ class Extension:
 
     def _build_and_load(self, rebuild: bool) -> None:
         start = time.monotonic()
-        facts = {"Python": platform.python_version(), "process": str(os.getpid())}
+        facts = {}
         try:
             request = self._request(rebuild)
             facts["cache"] = str(request["cache_root"])
@@ -210,6 +210,7 @@ class Extension:
                 "%s is unavailable: building it failed after %.1f s",
                 *(self.display_name, time.monotonic() - start),
             )
+            facts |= {"Python": platform.python_version(), "process": str(os.getpid())}
             for variable in (_PARENT_VARIABLE, "TORCH_EXTENSIONS_DIR"):
                 facts[variable] = os.environ.get(variable, "unset")
             context = ", ".join(f"{name}: {value}" for name, value in facts.items())

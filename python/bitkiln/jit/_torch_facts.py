@@ -4,6 +4,7 @@ torch.utils.cpp_extension knows most of this, but importing it costs more than a
 """
 
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
@@ -13,6 +14,9 @@ from typing import Any
 from bitkiln._errors import Error
 
 _FIRST_CXX20_RELEASE = (2, 14)
+_RELEASE = re.compile(r"(\d+)\.(\d+)")
+_BUILD_TAG = re.compile(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$")
+_NOT_IN_IDENTIFIERS = re.compile(r"\W", re.ASCII)
 
 # What torch's own builder gives nvcc, so that sources written for it compile unchanged.
 _NVCC_FLAGS = (
@@ -29,7 +33,7 @@ def torch() -> Any:
 
 
 def release() -> tuple[int, int] | None:
-    match = re.match(r"(\d+)\.(\d+)", torch().__version__)
+    match = _RELEASE.match(torch().__version__)
     return (int(match[1]), int(match[2])) if match else None
 
 
@@ -75,7 +79,7 @@ def add_torch(
     stable_target: tuple[int, int] | None,
 ) -> None:
     """Turns a request for a plain library into one for a library of torch operators."""
-    home = Path(torch().__file__).parent
+    home = os.path.dirname(torch().__file__)
     version = str(torch().__version__)
     flags = [] if cxx11_abi() else ["-D_GLIBCXX_USE_CXX11_ABI=0"]
     if stable_target:
@@ -85,7 +89,7 @@ def add_torch(
     else:
         flags.append("-DTORCH_API_INCLUDE_EXTENSION_H")
         if not cuda:  # every build of one release has the same CPU interface
-            version = re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
+            version = _BUILD_TAG.sub("", version)
     for key, first in (("cflags", flags), ("cuda_cflags", [*flags, *_NVCC_FLAGS])):
         request[key] = [flag for flag in first if flag not in request[key]] + request[key]
 
@@ -105,7 +109,7 @@ def add_torch(
             {
                 "name": "torch",
                 "version": version,
-                "directories": [home / "include", home / "include/torch/csrc/api/include"],
+                "directories": [f"{home}/include", f"{home}/include/torch/csrc/api/include"],
             },
             {
                 "name": "Python",
@@ -114,9 +118,9 @@ def add_torch(
             },
         ],
         "versions": versions,
-        "macros": ["TORCH_EXTENSION_NAME=" + re.sub(r"\W", "_", request["name"], flags=re.ASCII)],
+        "macros": ["TORCH_EXTENSION_NAME=" + _NOT_IN_IDENTIFIERS.sub("_", request["name"])],
         "libraries": libraries,
-        "library_directories": [home / "lib"],
+        "library_directories": [f"{home}/lib"],
         "standard": "c++20" if stable_target else standard(),  # so no upgrade changes the key
         "stable_abi_only": stable_target is not None,
         "needs_cuda": cuda,

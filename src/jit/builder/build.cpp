@@ -107,7 +107,6 @@ class Build {
  private:
   // The units that begin with the same heavy headers.
   struct Group {
-    size_t size = 0;
     std::vector<size_t> missing;
     std::optional<Entry> precompiled;
   };
@@ -133,7 +132,6 @@ class Build {
           groups[unit.language->cuda || !steps_.can_precompile()
                      ? Words()
                      : precompilable_headers(unit.source, unit.language->flags.search_path())];
-      ++group.size;
       if (auto object = find(unit.key, unit.anchors)) {
         objects_[i] = std::move(*object);
       } else {
@@ -143,9 +141,9 @@ class Build {
     return groups;
   }
 
-  // Precompiling takes about as long as one plain compile. That pays at once if the group's
-  // compiles do not all fit side by side. Otherwise it is an investment in the next edit, made
-  // beside them: where it costs no time, or where edits have begun.
+  // Precompiling takes one to two times as long as a plain compile, and saves up to three quarters
+  // of each. That pays at once if the group's compiles do not all fit side by side. Otherwise it
+  // only serves the next edit, so it waits until edits have begun.
   void schedule(const Words& headers, Group& group, size_t compiles, Jobs& first, Jobs& spare) {
     if (headers.empty() || group.missing.empty()) return;
     Words fields = headers;
@@ -158,7 +156,7 @@ class Build {
       group.precompiled = if_usable(std::move(*found));
     } else if (group.missing.size() > limit || (is_rebuild_ && compiles + spare.size() >= limit)) {
       first.emplace_back([=, this, &group] { group.precompiled = precompile(key, headers); });
-    } else if (compiles + spare.size() < limit && (is_rebuild_ || group.size > 1)) {
+    } else if (is_rebuild_) {
       spare.emplace_back([=, this] { precompile(key, headers); });
     }
   }
@@ -220,19 +218,20 @@ class Build {
   std::vector<Entry> objects_;
 };
 
+std::optional<Entry> find_cached(Plan& plan) {
+  auto entry = plan.request.rebuild ? std::nullopt : plan.find(plan.key, plan.anchors);
+  if (entry) log(text("cache hit: {}", plan.request.name));
+  return entry;
+}
+
 Entry find_or_build(const BuildRequest& request, Progress& progress) {
   Plan plan(request);
-  const auto find = [&] {
-    auto entry = request.rebuild ? std::nullopt : plan.find(plan.key, plan.anchors);
-    if (entry) log(text("cache hit: {}", request.name));
-    return entry;
-  };
-  if (auto entry = find()) return std::move(*entry);
+  if (auto entry = find_cached(plan)) return std::move(*entry);
   check_miss_allowed(plan.key, plan.store.root());
   if (request.host.stable_abi_only) check_stable_abi(plan);
 
   const FileLock turn = wait_for_turn(plan.store, plan.key, progress);
-  if (auto entry = find()) return std::move(*entry);
+  if (auto entry = find_cached(plan)) return std::move(*entry);
   const std::optional<std::string> change = request.rebuild ? std::nullopt : what_changed(plan);
   const std::string reason =
       change.value_or(request.rebuild ? "a rebuild was asked for" : "it is not in the cache");
@@ -242,6 +241,13 @@ Entry find_or_build(const BuildRequest& request, Progress& progress) {
 }
 
 }  // namespace
+
+std::optional<Library> find_library(const BuildRequest& request) {
+  Plan plan(request);
+  std::optional<Entry> entry = find_cached(plan);
+  if (!entry) return std::nullopt;
+  return Library{library_file(entry->files(), request.name), std::move(*entry)};
+}
 
 Library build_library(const BuildRequest& request, Progress& progress) {
   for (int attempt = 1;; ++attempt) {

@@ -10,6 +10,9 @@ struct Library {
   Entry entry;  // while it lives, the file does
 };
 
+// Waits for nobody.
+std::optional<Library> find_library(const BuildRequest& request);
+
 // The shared library from the store, or else built and stored. A hit starts no process.
 Library build_library(const BuildRequest& request, Progress& progress);
 

@@ -118,7 +118,13 @@ Notes Inputs::record(const Reading& reading) {
     } else {
       if (!file.starts_with('/')) notes["location @"] = fs::current_path();
       record_user_file(fs::absolute(file), reading, notes);
-      add_names(file, reading.search_path, names);
+      std::set<std::string> own_names;
+      add_names(file, reading.search_path, own_names);
+      for (const auto& [anchor, directory] : reading.anchors) {  // the source's directory too
+        for (const std::string& name : own_names) {
+          record_existence(directory, name, reading.anchors, notes);
+        }
+      }
     }
   }
   // A file of the same name earlier in the search would be read instead.

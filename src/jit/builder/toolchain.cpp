@@ -1,5 +1,6 @@
 #include "jit/builder/toolchain.hpp"
 
+#include <fcntl.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -45,13 +46,30 @@ fs::path file_behind(const std::string& word) {
   return programs.front();
 }
 
+// The size and both ends of a program, where its build id and its section table are. Reading all
+// of nvcc would take ten times as long as the rest of a cache hit.
+std::optional<std::string> digest_program(const fs::path& path) {
+  constexpr uintmax_t kEndBytes = 32 << 10;
+  std::error_code error;
+  const uintmax_t size = fs::file_size(path, error);
+  if (error || size <= 2 * kEndBytes) return digest_file(path);
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string ends(2 * kEndBytes, '\0');
+  const auto tail = static_cast<off_t>(size - kEndBytes);
+  if (::pread(file.number(), ends.data(), kEndBytes, 0) < 0 ||
+      ::pread(file.number(), ends.data() + kEndBytes, kEndBytes, tail) < 0) {
+    return std::nullopt;
+  }
+  return digest_fields({std::to_string(size), ends});
+}
+
 Compiler identify(Words command) {
   const std::vector<fs::path> programs = programs_named(command.front());
   if (programs.empty()) return {};
   Words parts;
   for (const std::string& word : command) {
     const fs::path file = resolved(file_behind(word));
-    const auto contents = digest_file(file);
+    const auto contents = digest_program(file);
     parts.push_back(contents ? text("{} ({})", file.filename().string(), *contents) : word);
   }
   command.front() = programs.front();
