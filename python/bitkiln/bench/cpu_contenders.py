@@ -74,7 +74,8 @@ def _onnx_runtime(stored: Stored, copies: int, accuracy_level: int) -> Runner:
     scales = stored[0]["scales"].T.float().flatten().numpy()
     n, k = len(codes), codes.shape[1] * GROUP_SIZE
     settings = {"K": k, "N": n, "bits": 4, "block_size": GROUP_SIZE, "domain": "com.microsoft"}
-    nodes, weights, outputs = [], [], []
+    nodes, outputs = [], []
+    weights: list[TensorProto] = []
     for i in range(copies):
         names = ["x", f"codes{i}", f"scales{i}"]
         nodes.append(
