@@ -47,7 +47,7 @@ class Settings {
   std::map<std::string, std::string> values_{
       {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
       {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
-      {"portable", "0"},       {"rounds", "1"}};
+      {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"}};
 };
 
 struct Trial {
@@ -89,7 +89,7 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int r
          [&](Plan&, KernelShape& s) { s.weight_stages += step * stride; });
   }
   for (const Scaling scaling : {Scaling::kSums, Scaling::kWeights, Scaling::kFolded}) {
-    if (scaling == shape.scaling ||
+    if (scaling == shape.scaling || shape.byte_operands ||
         (scaling == Scaling::kFolded && !problem.format.segments[0].can_fold()) ||
         (scaling == Scaling::kSums && (shape.engine == Engine::kWarpgroups || shape.rows > 32)))
       continue;
@@ -149,11 +149,14 @@ void tune(const Settings& settings) {
   std::deque<TrialLayer> layers;
   std::vector<Case> cases;
   for (size_t i = 0; i + 1 < sizes.size(); i += 2) {
+    const testing::IntegerWeightSpec spec{sizes[i], sizes[i + 1], settings.number("bits"),
+                                          settings.number("group"), settings.number("zeros") == 0};
     const TrialLayer& layer = layers.emplace_back(
-        testing::IntegerWeightSpec{sizes[i], sizes[i + 1], settings.number("bits"),
-                                   settings.number("group"), settings.number("zeros") == 0},
-        settings.number("bf16") != 0 ? DType::kBF16 : DType::kF16, settings.number("portable") != 0,
-        std::ranges::max(all_rows));
+        settings.number("fp8") != 0 ? testing::random_weight_of(Element::kE4M3, spec)
+                                    : testing::random_weight(spec),
+        Use{settings.number("bf16") != 0 ? DType::kBF16 : DType::kF16,
+            settings.number("portable") != 0, settings.number("bytes") != 0,
+            std::ranges::max(all_rows)});
     for (const int rows : all_rows) {
       std::vector<Plan> plans = cuda::candidate_plans(layer.problem(), rows);
       std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {

@@ -7,6 +7,7 @@
 #include "core/reference.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/cost_model.hpp"
+#include "cuda/rounding.hpp"
 #include "cuda/row_steps.hpp"
 
 namespace bitkiln::tune {
@@ -20,21 +21,15 @@ constexpr double kGraphMicroseconds = 300;
 
 }  // namespace
 
-TrialLayer::TrialLayer(const testing::IntegerWeightSpec& spec, DType dtype, bool portable,
-                       int most_rows)
-    : TrialLayer(testing::random_weight(spec), dtype, portable, most_rows) {}
+TrialLayer::TrialLayer(const Weight& weight, const Use& use)
+    : TrialLayer(weight, lower(weight, cuda::kSlotMultiple, own_threads()), use) {}
 
-TrialLayer::TrialLayer(const Weight& weight, DType dtype, bool portable, int most_rows)
-    : TrialLayer(weight, lower(weight, cuda::kSlotMultiple, own_threads()), dtype, portable,
-                 most_rows) {}
-
-TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool portable,
-                       int most_rows)
+TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, const Use& use)
     : blueprint_(std::move(lowered.blueprint)),
       matrix_(blueprint_.matrix),
-      problem_(
-          cuda::problem_of(blueprint_, matrix_, cuda::real_of(dtype), cuda::device(0), portable)),
-      dtype_(dtype) {
+      problem_(cuda::problem_of(blueprint_, matrix_, cuda::real_of(use.dtype), cuda::device(0),
+                                use.portable)),
+      dtype_(use.dtype) {
   Tensor packed = Tensor::zeros(DType::kU8, {blueprint_.matrix_offset + matrix_.bytes()});
   std::copy_n(lowered.side_tables.data(), blueprint_.matrix_offset, packed.mutable_data());
   matrix_.pack(lowered.matrix, packed.mutable_data() + blueprint_.matrix_offset, own_threads());
@@ -45,15 +40,17 @@ TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool 
   for (size_t i = 1; i < copies_.size(); ++i)
     duplicate(copies_[i].get(), copies_[0].get(), packed.bytes());
 
-  const Tensor distinct = testing::random_normal(dtype, {kDistinctRows, weight.in_features});
+  const Tensor distinct = testing::random_normal(dtype_, {kDistinctRows, weight.in_features});
   expected_ = reference_multiply(weight, distinct, own_threads());
-  Tensor x = Tensor::zeros(dtype, {round_up(most_rows, kDistinctRows), weight.in_features});
+  Tensor x = Tensor::zeros(dtype_, {round_up(use.most_rows, kDistinctRows), weight.in_features});
   for (int64_t at = 0; at < x.bytes(); at += distinct.bytes()) {
     std::copy_n(distinct.data(), distinct.bytes(), x.mutable_data() + at);
   }
   x_ = cuda::allocate(0, x.bytes());
   cuda::copy_to_device(0, x_.get(), x.data(), x.bytes());
-  y_ = cuda::allocate(0, most_rows * weight.out_features * 2);
+  y_ = cuda::allocate(0, use.most_rows * weight.out_features * 2);
+  problem_.rounds_activations = use.rounds_activations;
+  rounded_ = cuda::allocate(0, cuda::rounding_bytes(problem_, use.most_rows));
 }
 
 const cuda::Kernel& TrialLayer::kernel(const cuda::Plan& plan) const {
@@ -69,6 +66,7 @@ Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int 
   }
 
   const cuda::Kernel& multiply = kernel(plan);
+  const cuda::Kernel& rounding = cuda::Kernel::of(cuda::rounding_source(problem_.format), 0);
   const double estimate = cuda::estimated_microseconds(problem_, plan, rows);
   // Calls this long are bound by arithmetic, and would reach the power limit if run back to back.
   const bool heavy = estimate > kGraphMicroseconds / 2 && rows > 64;
@@ -84,10 +82,14 @@ Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int 
       arguments.x = reinterpret_cast<const char*>(x_.get());
       arguments.y = reinterpret_cast<char*>(y_.get());
       arguments.rows = rows;
-      arguments.columns = static_cast<int>(blueprint_.in_features());
+      arguments.x_lines = static_cast<int>(2 * blueprint_.in_features() / cuda::kLineBytes);
       arguments.channels = static_cast<int>(channels);
       arguments.x_pitch = 2 * blueprint_.in_features();
       arguments.y_pitch = row.bytes();
+      if (plan.shape.byte_operands) {
+        cuda::launch_rounding(rounding, problem_, arguments, rounded_.get(),
+                              {stream, overlap, overlap});
+      }
       cuda::launch_multiply(multiply, problem_, plan, arguments, {stream, overlap, overlap});
     });
   };

@@ -14,18 +14,24 @@ struct Timing {
   double error = 0;       // relative, over a few rows
 };
 
-// A random layer on GPU 0, in enough copies that none stays in L2, that runs any plan it is given.
+struct Use {
+  DType dtype = DType::kF16;
+  bool portable = false;
+  bool rounds_activations = false;
+  int most_rows = 1;
+};
+
+// A layer on GPU 0, in enough copies that none stays in L2, that runs any plan it is given.
 class TrialLayer {
  public:
-  TrialLayer(const testing::IntegerWeightSpec& spec, DType dtype, bool portable, int most_rows);
+  TrialLayer(const Weight& weight, const Use& use);
 
   const cuda::Problem& problem() const { return problem_; }
   const cuda::Kernel& kernel(const cuda::Plan& plan) const;
   Timing time(const Stopwatch& stopwatch, const cuda::Plan& plan, int rows) const;
 
  private:
-  TrialLayer(const Weight& weight, Lowered lowered, DType dtype, bool portable, int most_rows);
-  TrialLayer(const Weight& weight, DType dtype, bool portable, int most_rows);
+  TrialLayer(const Weight& weight, Lowered lowered, const Use& use);
 
   Blueprint blueprint_;
   cuda::PackedMatrix matrix_;
@@ -34,6 +40,7 @@ class TrialLayer {
   std::vector<cuda::DeviceMemory> copies_;
   cuda::DeviceMemory x_;
   cuda::DeviceMemory y_;
+  cuda::DeviceMemory rounded_;
   Tensor expected_;  // x repeats after these few rows
 };
 

@@ -5,7 +5,6 @@ The graph is captured from the model's own eager code, so it is ready after two 
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,14 +12,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
-from transformers import AttentionInterface, Cache, DynamicCache
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from bitkiln._errors import Error
+from bitkiln._shortcuts import Shortcuts
 
-_ONE_QUERY_ATTENTION = "bitkiln_one_query"
 # Attention kernels want the mask's rows aligned.
 _CAPACITY_MULTIPLE = 64
 
@@ -80,60 +78,6 @@ class _FixedCache(DynamicCache):  # type: ignore[misc]
         return self._position[0]
 
 
-def _one_query_attention(
-    _module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """The heads that share keys become rows of one query, so the cache is not copied for each."""
-    batch, heads, _length, width = query.shape
-    rows = query.reshape(batch, key.shape[1], -1, width)
-    output = functional.scaled_dot_product_attention(
-        rows, key, value, attention_mask, scale=scaling
-    )
-    return output.reshape(batch, 1, heads, -1), None
-
-
-AttentionInterface.register(_ONE_QUERY_ATTENTION, _one_query_attention)
-
-
-def _one_kernel_norm(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """torch's fused form of the module, if it is an RMSNorm in the usual sense."""
-    epsilon = getattr(module, "variance_epsilon", None)
-    weight = getattr(module, "weight", None)
-    if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None:
-        return None
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return None
-    fused = functools.partial(
-        functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon
-    )
-    probe = torch.linspace(-1, 3, weight.numel()).to(weight).view(1, 1, *weight.shape)
-    expected = module(probe)
-    agrees = expected.dtype == weight.dtype and torch.allclose(fused(probe), expected, 0.02, 1e-6)
-    return fused if agrees else None
-
-
-@contextlib.contextmanager
-def _fewer_kernels(model: Any, norms: dict[Any, Any]) -> Iterator[None]:
-    """In a graph, a small kernel costs as much as reading several megabytes of weights."""
-    config = model.config.get_text_config(decoder=True)
-    attention = config._attn_implementation
-    config._attn_implementation = _ONE_QUERY_ATTENTION if attention == "sdpa" else attention
-    for module, fused in norms.items():
-        module.forward = fused
-    try:
-        yield
-    finally:
-        config._attn_implementation = attention
-        for module in norms:
-            del module.forward
-
-
 class StaticStep:
     """One token more, with every tensor at a fixed address and no work for the host."""
 
@@ -142,14 +86,14 @@ class StaticStep:
     ) -> None:
         length = cache.get_seq_length()
         capacity = -(-total // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
-        self._model, self._sampler, self._tokens = model, sampler, tokens.clone()
+        self._sampler, self._tokens = sampler, tokens.clone()
         self._position = torch.tensor([length], device=tokens.device)
         fixed = {_cache_keyword(model): _FixedCache(cache, capacity, self._position)}
         self._mask = torch.zeros(
             len(tokens), 1, 1, capacity, dtype=model.dtype, device=tokens.device
         )
         self._mask[..., length:] = torch.finfo(model.dtype).min
-        self._norms = {m: fused for m in model.modules() if (fused := _one_kernel_norm(m))}
+        self._shortcuts = Shortcuts(model)
         self._logits: Callable[..., torch.Tensor] = functools.partial(_next_logits, model, **fixed)
         self._graph: torch.cuda.CUDAGraph | None = None
 
@@ -172,7 +116,7 @@ class StaticStep:
 
     def _advance(self) -> None:
         self._mask.index_fill_(-1, self._position, 0)
-        with _fewer_kernels(self._model, self._norms):
+        with self._shortcuts.applied():
             logits = self._logits(
                 self._tokens,
                 position_ids=self._position.expand(len(self._tokens), 1),

@@ -1,8 +1,11 @@
 set(device_code
   core/element.hpp
   cuda/kernels/accumulate.cuh
+  cuda/kernels/accumulate_bytes.cuh
+  cuda/kernels/accumulator.cuh
   cuda/kernels/config.hpp
   cuda/kernels/decode.cuh
+  cuda/kernels/decode_bytes.cuh
   cuda/kernels/gather.cuh
   cuda/kernels/multiply.cuh
   cuda/kernels/pairs.cuh
@@ -12,6 +15,7 @@ set(device_code
   cuda/kernels/record.hpp
   cuda/kernels/reduce.cuh
   cuda/kernels/rings.cuh
+  cuda/kernels/round_rows.cuh
   cuda/kernels/route.cuh
   cuda/kernels/row_config.hpp
   cuda/kernels/row_context.cuh
@@ -42,6 +46,7 @@ bitkiln_component(cuda
     planner.cpp
     program.cpp
     read_floor.cpp
+    rounding.cpp
     routing.cpp
     row_steps.cpp
     ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp

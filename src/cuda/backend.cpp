@@ -7,11 +7,13 @@
 
 #include "core/error.hpp"
 #include "cuda/program.hpp"
+#include "cuda/rounding.hpp"
 
 namespace bitkiln::cuda {
 namespace {
 
 constexpr int kOldestCapability = 80;
+constexpr int kOldestWithFp8 = 89;
 
 // Both are read at each call, so that one process can compare.
 bool kernels_may_overlap() { return environment("BITKILN_PDL") != "0"; }
@@ -32,10 +34,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const Blueprint& blueprint, const LayerOptions& options)
       : blueprint_(blueprint), options_(options), matrix_(blueprint.matrix) {
-    if (options.activations != Activations::kExact) {
-      fail("on a GPU, activations must be \"exact\", not \"{}\"",
-           options.activations == Activations::kInt8 ? "int8" : "fp8");
-    }
+    check_pairing(blueprint.matrix, options.activations);
   }
 
   int64_t matrix_bytes() const override { return matrix_.bytes(); }
@@ -76,9 +75,14 @@ class CudaBackend final : public Backend {
       fail("{} is {}; the kernels need sm_{} or later", device.name, device.arch(),
            kOldestCapability);
     }
+    if (options_.activations == Activations::kFp8 && device.capability < kOldestWithFp8) {
+      fail("{} is {}; activations=\"fp8\" needs sm_{} or later", device.name, device.arch(),
+           kOldestWithFp8);
+    }
     Problem problem =
         problem_of(blueprint_, matrix_, activation_type(dtype), device, portable_is_forced());
     problem.batch_invariant = options_.batch_invariant;
+    problem.rounds_activations = options_.activations != Activations::kExact;
     return std::make_unique<Program>(blueprint_, matrix_, problem);
   }
 

@@ -29,8 +29,11 @@ class Candidates {
     for (const int height : tile_heights(engine, rows_)) {
       for (int cluster = 1; cluster <= (engine == Engine::kWarps ? 2 : 1); ++cluster) {
         for (int warp_strips = 1; warp_strips <= 4; ++warp_strips) {
-          add_teams_of_warps(
-              {.engine = engine, .rows = height, .warp_strips = warp_strips, .cluster = cluster});
+          add_teams_of_warps({.engine = engine,
+                              .rows = height,
+                              .warp_strips = warp_strips,
+                              .cluster = cluster,
+                              .byte_operands = problem_.takes_bytes(rows_)});
         }
       }
     }
@@ -43,7 +46,8 @@ class Candidates {
           add_teams_of_warpgroups({.engine = Engine::kWarpgroups,
                                    .rows = height,
                                    .warp_strips = warp_strips,
-                                   .cluster = cluster});
+                                   .cluster = cluster,
+                                   .byte_operands = problem_.takes_bytes(rows_)});
         }
       }
     }
@@ -104,6 +108,7 @@ class Candidates {
 }  // namespace
 
 Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
+  if (shape.byte_operands) return Scaling::kSums;
   if (problem.batch_invariant) return Scaling::kWeights;
   if (shape.engine != Engine::kWarpgroups && shape.rows <= 16) return Scaling::kSums;
   // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.

@@ -49,6 +49,10 @@ constexpr double kClusterSumPerKib = 29.2;
 
 // To make one step's operand, counted from the decoder.
 double decode_instructions(const RecordFormat& format, const KernelShape& shape) {
+  if (shape.byte_operands) {
+    const int per_unit = 2 * shape.row_groups() * (format.element == Element::kInteger ? 2 : 1);
+    return 4 + static_cast<double>(format.units() * per_unit) / kBlockSteps;
+  }
   double codes = 16;
   if (format.element == Element::kInteger) codes = 16 % format.bits == 0 ? 9 : 12;
   if (is_trellis(format.element)) codes = 40;
@@ -75,8 +79,10 @@ TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips)
   const int steps = kBlockSteps * shape.warp_strips;
   const int groups = shape.row_groups();
 
-  const double step = wgmma ? shape.rows * kWgmmaPerRow + instructions * kWgmmaPerInstruction
-                            : groups * kMmaPerRowGroup + instructions * kMmaPerInstruction;
+  const double width = shape.block_lines() / 2.0;
+  const double step = wgmma
+                          ? width * shape.rows * kWgmmaPerRow + instructions * kWgmmaPerInstruction
+                          : width * groups * kMmaPerRowGroup + instructions * kMmaPerInstruction;
   const double schedulers = pieces(busy_warps * shape.teams, 4) * steps * step;
   const double latency = wgmma
                              ? kWgmmaLatency + steps * instructions * kWgmmaLatencyPerInstruction +
@@ -85,7 +91,8 @@ TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips)
   const double shared_reads =
       wgmma ? 0 : busy_warps * shape.teams * groups * kSharedReadPerRowGroup;
   const double block_kib =
-      (shape.rows * kBlockSlots * 2 + strips * problem.format.largest_record()) / 1024.0;
+      (shape.rows * shape.block_lines() * kLineBytes + strips * problem.format.largest_record()) /
+      1024.0;
   const double copies =
       shape.teams * block_kib * (shape.on_hopper() ? kBulkCopyPerKib : kAsyncCopyPerKib);
   const double issue = shape.teams * (kIssueCopy + kIssueStage / shape.stage_blocks);
@@ -125,7 +132,7 @@ double estimated_microseconds(const Problem& problem, const Plan& plan, int rows
   const double steps_per_scheduler = strips_multiplied * tiling.row_tiles * problem.blocks *
                                      kBlockSteps / (4 * problem.device.multiprocessors);
   const double work = turns * (longer_waves * longer.turn + shorter_waves * shorter.turn) +
-                      steps_per_scheduler * shape.rows * kPowerPerRow;
+                      steps_per_scheduler * shape.rows * shape.block_lines() / 2 * kPowerPerRow;
 
   const double record = problem.format.largest_record();
   const double dram = record * problem.strips * problem.blocks * kDramPerByte;
@@ -135,7 +142,7 @@ double estimated_microseconds(const Problem& problem, const Plan& plan, int rows
       (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks / shape.teams : 0)) * longer.turn +
       shape.stage_blocks / 1024.0 *
           (longest * record * kFirstStageWeightsPerKib +
-           shape.rows * kBlockSlots * 2 * kFirstStageXPerKib);
+           shape.rows * shape.block_lines() * kLineBytes * kFirstStageXPerKib);
   const double endings = longer_waves * longer.ending + shorter_waves * shorter.ending +
                          (waves - 1) * (shape.persistent() ? kNextTile : kNextThreadBlock);
   return (start + streaming + endings) / 1000;

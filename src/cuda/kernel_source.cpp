@@ -23,24 +23,33 @@ std::string specialised(const std::string& definitions, const char* kernel,
       definitions, kernel, afterwards);
 }
 
-std::string warpgroup_mma(int rows, Real operand) {
-  const int sums = rows / 2;
+std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) {
+  const Element element = format.segments.front().element;
+  const bool integers = shape.byte_operands && element == Element::kInteger;
+  const char* types = integers ? "k32.s32.s8.s8"
+                      : !shape.byte_operands
+                          ? (format.operand == Real::kF16 ? "k16.f32.f16.f16" : "k16.f32.bf16.bf16")
+                      : element == Element::kE4M3 ? "k32.f32.e4m3.e4m3"
+                                                  : "k32.f32.e5m2.e4m3";
+  const char* signs_and_order = integers ? "" : shape.byte_operands ? ", 1, 1" : ", 1, 1, 0";
+  const int sums = shape.rows / 2;
   std::string registers;
   std::string constraints;
   for (int i = 0; i < sums; ++i) {
     registers += text("{}%{}", i == 0 ? "" : ", ", i);
-    constraints += text("{}\"+f\"(sums[{}])", i == 0 ? "" : ", ", i);
+    constraints += text("{}\"+{}\"(sums[{}])", i == 0 ? "" : ", ", integers ? 'r' : 'f', i);
   }
   return text(
-      "BITKILN_INLINE void warpgroup_mma(float* sums, const u32* weights, u64 x_descriptor) {{\n"
-      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} \"\n"
-      "    \"{{{2}}}, {{%{4}, %{5}, %{6}, %{7}}}, %{8}, 1, 1, 1, 0;\"\n"
-      "    : {3}\n"
+      "template <bool kAdds, class Sum>\n"
+      "BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor) {{\n"
+      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{}{} \"\n"
+      "    \"{{{}}}, {{%{}, %{}, %{}, %{}}}, %{}, %{}{};\"\n"
+      "    : {}\n"
       "    : \"r\"(weights[0]), \"r\"(weights[1]), \"r\"(weights[2]), \"r\"(weights[3]),\n"
-      "      \"l\"(x_descriptor));\n"
+      "      \"l\"(x_descriptor), \"n\"(int{{kAdds}}));\n"
       "}}\n",
-      rows, operand == Real::kF16 ? "f16" : "bf16", registers, constraints, sums, sums + 1,
-      sums + 2, sums + 3, sums + 4);
+      shape.rows, types, registers, sums, sums + 1, sums + 2, sums + 3, sums + 4, sums + 5,
+      signs_and_order, constraints);
 }
 
 // The matrix in tiles of 4x4, row by row; bit 4·column + row of a tile is set for −1.
@@ -72,6 +81,7 @@ std::string describe(const KernelShape& shape) {
                                                            : "portable mma.sync";
   std::string description =
       text("{}, {} rows x {} channels", engine, shape.rows, shape.strips() * kStripChannels);
+  if (shape.byte_operands) description += ", 8-bit operands";
   if (shape.teams > 1) description += text(", K over {} teams", shape.teams);
   if (shape.cluster > 1) description += text(", K over a cluster of {}", shape.cluster);
   return shape.routed ? description + ", routed" : description;
@@ -89,21 +99,27 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       "constexpr Real kOperand = Real({});\n"
       "constexpr Real kOutput = Real({});\n"
       "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, {}, "
-      "{}, "
-      "{}}};\n",
+      "{}, {}, {}}};\n",
       formats, number(format.operand), number(format.output), number(shape.engine),
       number(shape.scaling), shape.rows, shape.warp_strips, shape.team_warps, shape.teams,
       shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps,
-      shape.stages_outputs, shape.routed);
+      shape.stages_outputs, shape.routed, shape.byte_operands);
   const bool wgmma = shape.engine == Engine::kWarpgroups;
-  return {
-      "bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
-      specialised(definitions, "multiply", wgmma ? warpgroup_mma(shape.rows, format.operand) : "")};
+  return {"bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
+          specialised(definitions, "multiply", wgmma ? warpgroup_mma(format, shape) : "")};
 }
 
 KernelSource gather_source() { return {"bitkiln_gather", "gather", specialised("", "gather")}; }
 
 KernelSource route_source() { return {"bitkiln_route", "route", specialised("", "route")}; }
+
+KernelSource rounding_source(const KernelFormat& format) {
+  const bool integers = format.segments.front().element == Element::kInteger;
+  return {"bitkiln_round_rows", integers ? "rounding to int8" : "rounding to FP8",
+          specialised(text("constexpr Real kInput = Real({});\nconstexpr bool kToIntegers = {};\n",
+                           number(format.operand), integers),
+                      "round_rows")};
+}
 
 KernelSource read_source() { return {"bitkiln_read", "read", specialised("", "read_floor")}; }
 

@@ -28,6 +28,7 @@ struct KernelFormat {
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape);
 KernelSource gather_source();
 KernelSource route_source();
+KernelSource rounding_source(const KernelFormat& format);
 KernelSource read_source();
 KernelSource transform_source(const RowTransform& steps);
 

@@ -22,12 +22,12 @@ void encode_map(TensorMap& map, const void* data, const std::array<i64, kRank>& 
          swizzle, kFetch128Bytes, 0);
 }
 
-// x is [chunk of 64 columns][row][column], so that one copy fills a stage. Whatever lies outside a
+// x is [line][row][two bytes], so that one copy fills a stage. Whatever lies outside a
 // tensor is read as zeros, and is not written.
 void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
   if (shape.x_by_tensor_map()) {
-    encode_map<3>(call.x_map, call.x, {64, call.rows, call.columns / 64}, {call.x_pitch, 128},
-                  {64, shape.rows, 2 * shape.stage_blocks});
+    encode_map<3>(call.x_map, call.x, {64, call.rows, call.x_lines}, {call.x_pitch, kLineBytes},
+                  {64, shape.rows, shape.block_lines() * shape.stage_blocks});
   }
   if (shape.stages_outputs) {
     encode_map<2>(call.y_map, call.y, {call.channels, call.rows}, {call.y_pitch},

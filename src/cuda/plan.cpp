@@ -29,6 +29,12 @@ int extra_registers(const RecordFormat& format) {
   return std::max(0, format.lane_words() + history + tables - 9) + constants + factors;
 }
 
+// With one pass, the operands take the place of the codes. With more, the record stays beside them.
+int extra_byte_registers(const RecordFormat& format) {
+  const bool one_pass = format.units() == 1 && !(format.bits == 8 && format.has_zero_points);
+  return one_pass && format.scales != ScaleKind::kSquared ? 0 : 9 + extra_registers(format);
+}
+
 }  // namespace
 
 Tiling Plan::tiling(int strips, int rows) const {
@@ -50,7 +56,8 @@ int clusters_at_once(const Device& device, int cluster) {
 bool fits_registers(const Problem& problem, const KernelShape& shape) {
   int extra = 0;
   for (const RecordFormat& format : problem.format.segments) {
-    extra = std::max(extra, shape.warp_strips * extra_registers(format));
+    extra = std::max(extra, shape.byte_operands ? extra_byte_registers(format)
+                                                : shape.warp_strips * extra_registers(format));
   }
   return shape.needed_registers() + extra <= register_limit(shape);
 }

@@ -15,6 +15,10 @@ struct Problem {
   Device device;
   bool portable = false;  // uses none of Hopper's instructions
   bool batch_invariant = false;
+  bool rounds_activations = false;
+
+  // Few rows wait for memory, so rounding them would only add a kernel.
+  bool takes_bytes(int rows) const { return rounds_activations && (rows > 32 || batch_invariant); }
 };
 
 // How one multiplication runs.

@@ -22,10 +22,9 @@ constexpr std::array kManyRows{4096, 2048, kMaxLaunchRows, 1536, 1152};
 // A shape that the layer has already is kept unless another is enough faster to be worth compiling.
 // Sizes that are powers of two are the common ones, so they choose first and ask for less.
 double cost_with_new_kernel(double microseconds, int rows, size_t kernels) {
-  constexpr size_t kManyKernels = 12;
   if (std::has_single_bit(static_cast<unsigned>(rows))) return microseconds * 1.01;
-  return microseconds * (kernels < kManyKernels ? 1.04 : 1.09) +
-         (kernels < kManyKernels ? 0.5 : 1.5);
+  if (kernels < 12) return microseconds * 1.04 + 0.5;
+  return microseconds * (kernels < 14 ? 1.09 : 1.5) + 1.5;
 }
 
 constexpr double kNever = std::numeric_limits<double>::infinity();

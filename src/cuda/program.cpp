@@ -4,13 +4,14 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "cuda/rounding.hpp"
 
 namespace bitkiln::cuda {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
 
-// Places in a list of kernels. The planner's shapes follow.
+// Places in a list of kernels. The planner's shapes follow, then rounding and routing.
 enum KernelIndex : size_t { kInputKernel, kOutputKernel, kFirstShape };
 
 // No later run of a call needs more workspace, since each starts a multiple of 16 bytes on.
@@ -24,6 +25,7 @@ Call first_run(Call call) {
 // Offsets. The staged input comes first.
 struct Program::Workspace {
   int64_t output;
+  int64_t rounded;
   int64_t routes;
   int64_t bytes;
 };
@@ -41,6 +43,8 @@ std::vector<KernelSource> Program::sources(bool routed) const {
   for (const KernelShape& shape : routed ? routed_planner_.shapes() : planner_.shapes()) {
     all.push_back(multiply_source(planner_.problem().format, shape));
   }
+  if (planner_.problem().rounds_activations)
+    all.push_back(rounding_source(planner_.problem().format));
   if (routed) all.push_back(route_source());
   return all;
 }
@@ -63,8 +67,10 @@ Program::Workspace Program::workspace_of(const Call& run) const {
   };
   const int64_t output =
       staged(input_.can_skip(run), int64_t{planner_.problem().blocks} * kBlockSlots);
-  const int64_t routes = output + staged(output_.can_skip(run), output_.staged_stride());
-  return {output, routes, routes + RouteTables::bytes(run)};
+  const int64_t rounded = output + staged(output_.can_skip(run), output_.staged_stride());
+  const int64_t routes =
+      rounded + round_up(rounding_bytes(planner_.problem(), run.rows), kWorkspaceAlignment);
+  return {output, rounded, routes, routes + RouteTables::bytes(run)};
 }
 
 int64_t Program::workspace_bytes(const Call& call) const {
@@ -135,14 +141,18 @@ void Program::multiply_run(const Call& run, int first_route, bool overlap) const
 
   if (input_.can_skip(run)) {
     arguments.x = static_cast<const char*>(run.x);
-    arguments.columns = static_cast<int>(blueprint_.in_features());
-    arguments.x_pitch = 2 * (run.rows == 1 ? arguments.columns : run.x_stride);
+    arguments.x_lines = static_cast<int>(2 * blueprint_.in_features() / kLineBytes);
+    arguments.x_pitch = 2 * (run.rows == 1 ? blueprint_.in_features() : run.x_stride);
   } else {
     input_.launch(*kernels[kInputKernel], run, run.workspace,
                   {routing, lookahead(choice.plan, arguments)}, next_turn());
     arguments.x = reinterpret_cast<const char*>(run.workspace);
-    arguments.columns = problem.blocks * kBlockSlots;
-    arguments.x_pitch = 2 * i64{arguments.columns};
+    arguments.x_lines = 2 * problem.blocks;
+    arguments.x_pitch = i64{arguments.x_lines} * kLineBytes;
+  }
+  if (choice.plan.shape.byte_operands) {
+    launch_rounding(*kernels[kernels.size() - (routed ? 2 : 1)], problem, arguments,
+                    run.workspace + workspace.rounded, next_turn());
   }
 
   const bool direct = output_.can_skip(run);
@@ -166,6 +176,8 @@ std::string Program::explain(const Call& call) const {
       text("{} {}, {} x {} tiles; {}", planner_.problem().device.arch(), describe(plan.shape),
            tiling.row_tiles, tiling.channel_tiles, blueprint_.matrix.describe());
   if (!input_.can_skip(run)) steps += "; before it: " + input_.source().label;
+  if (plan.shape.byte_operands)
+    steps += "; before it: " + rounding_source(planner_.problem().format).label;
   if (!output_.can_skip(run)) steps += "; after it: " + output_.source().label;
   return steps;
 }

@@ -36,7 +36,8 @@ KernelShape routed_shape(const Problem& problem, int height) {
                               : problem.portable ? Engine::kPortable
                                                  : Engine::kWarps,
                     .rows = height,
-                    .routed = true};
+                    .routed = true,
+                    .byte_operands = problem.takes_bytes(height)};
   shape.scaling = scaling_for(problem, shape);
   const int wide = height <= 64 && !problem.portable ? 1 : 2;
   for (const auto& [warp_strips, warps] : {std::pair{wide, 16 / wide}, {1, 12}, {1, 8}, {1, 4}}) {

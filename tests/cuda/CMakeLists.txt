@@ -1,6 +1,6 @@
 bitkiln_test(cuda
   SOURCES
-    compile_test.cpp
+    byte_operands_test.cpp compile_test.cpp
     decode_test.cpp
     gpu_layer.cpp
     multiply_test.cpp

@@ -72,6 +72,21 @@ TEST_P(ForArch, KernelsForExperts) {
   }
 }
 
+TEST_P(ForArch, ByteOperands) {
+  for (const char* name : {"awq/gemm_g128", "fp8/block128_multiply_partial"}) {
+    Problem problem =
+        testing::problem_like(testing::load_layer_vector(name).weight, 4096, 4096, GetParam());
+    if (problem.format.segments[0].bits == 8 && problem.device.capability < 89) continue;
+    problem.rounds_activations = true;
+    expect_clean(rounding_source(problem.format), problem.device);
+    const Planner planner(problem);
+    for (const KernelShape& shape : planner.shapes()) {
+      if (problem.portable ? shape == planner.choose(4096).plan.shape : shape.byte_operands)
+        expect_clean(multiply_source(problem.format, shape), problem.device);
+    }
+  }
+}
+
 using ForLayer = Compiles;
 INSTANTIATE_TEST_SUITE_P(Kernels, ForLayer,
                          ::testing::Values("4096 4096", "4096 6144", "4096 28672", "14336 4096",

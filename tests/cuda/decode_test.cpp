@@ -11,7 +11,7 @@
 #include "support/random_weight.hpp"
 
 // After the arithmetic that it needs.
-#include "cuda/kernels/decode.cuh"
+#include "cuda/kernels/decode_bytes.cuh"
 
 namespace bitkiln::cuda {
 namespace {
@@ -36,17 +36,54 @@ LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
   return own;
 }
 
-// The weight has one record: 16 channels of 128 columns.
+// A weight of 16 channels and 128 columns.
+struct OneRecord {
+  Lowered lowered;
+  PackedMatrix packed;
+  std::vector<std::byte> bytes;
+  std::vector<float> expected;
+
+  explicit OneRecord(const Weight& weight)
+      : lowered(lower(weight, kBlockSlots, one_thread())),
+        packed(lowered.matrix.format),
+        bytes(packed.bytes()),
+        expected(kStripChannels * kBlockSlots) {
+    packed.pack(lowered.matrix, bytes.data(), one_thread());
+    decode_channels(weight, 0, kStripChannels, expected.data());
+  }
+};
+
+template <RecordFormat kFormat>
+void expect_decodes_to_int8(const Weight& weight) {
+  const OneRecord record(weight);
+  std::vector<double> decoded(record.expected.size());
+  using Decode = ByteDecoder<kFormat>;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Decode decoder{{read_lane<kFormat>(record.bytes.data(), lane), {1, 1}, nullptr}};
+    for (int index = 0; index < Decode::kPasses * Decode::kPassInstructions; ++index) {
+      const auto [pass, instruction] = std::div(index, Decode::kPassInstructions);
+      u32 operand[4];
+      decoder.decode(pass, instruction, operand);
+      for (int i = 0; i < 16; ++i) {
+        const int row = i / 4 % 2;
+        const int slot = 32 * Decode::quarter(pass, instruction) + i / 8 * 16 + i % 2 * 8 +
+                         2 * (lane % 4) + i / 2 % 2;
+        decoded[(lane / 4 + 8 * row) * kBlockSlots + slot] +=
+            double{decoder.pass_scale(pass, row)} *
+            static_cast<int8_t>(operand[i / 4] >> i % 4 * 8);
+      }
+    }
+  }
+  for (size_t i = 0; i < decoded.size(); ++i) {
+    ASSERT_EQ(static_cast<float>(decoded[i]), record.expected[i])
+        << record.lowered.matrix.format.describe() << ", entry " << i;
+  }
+}
+
 template <RecordFormat kFormat, Real kType, Scaling kScaling>
 void expect_decodes(const Weight& weight, float tolerance) {
-  const Lowered lowered = lower(weight, kBlockSlots, one_thread());
-  const PackedMatrix packed(lowered.matrix.format);
+  const auto [lowered, packed, bytes, expected] = OneRecord(weight);
   ASSERT_EQ(packed.records().front().bytes(), kFormat.bytes());
-  std::vector<std::byte> bytes(packed.bytes());
-  packed.pack(lowered.matrix, bytes.data(), one_thread());
-  std::vector<float> expected(kStripChannels * kBlockSlots);
-  decode_channels(weight, 0, kStripChannels, expected.data());
-
   using Decode = Decoder<kFormat, kType, kScaling>;
   for (int lane = 0; lane < kLanes; ++lane) {
     Decode decoder{read_lane<kFormat>(bytes.data(), lane),
@@ -94,8 +131,11 @@ void expect_width_decodes() {
   expect_decodes<kSymmetric>(symmetric);
   expect_decodes<kSymmetric, Real::kF16, Scaling::kFolded>(symmetric, 0x1p-10F);
   expect_decodes<kSymmetric, Real::kBF16, Scaling::kFolded>(symmetric, 0x1p-7F);
-  expect_decodes<RecordFormat{Element::kInteger, kBits, kUnit, 0, ScaleKind::kF32, true}>(
-      random_weight({128, 16, kBits, kUnit, false, false, DType::kF32}));
+  expect_decodes_to_int8<kSymmetric>(symmetric);
+  constexpr RecordFormat kShifted{Element::kInteger, kBits, kUnit, 0, ScaleKind::kF32, true};
+  const Weight shifted = random_weight({128, 16, kBits, kUnit, false, false, DType::kF32});
+  expect_decodes<kShifted>(shifted);
+  expect_decodes_to_int8<kShifted>(shifted);
 }
 
 TEST(Decoder, IntegersOfEveryWidth) {
@@ -146,7 +186,9 @@ TEST(Decoder, RoundsAndClampsToInt8) {
   for (int i = 0; i < 128; ++i)
     store_float(DType::kF16, weight.scale.values.mutable_data(), i, 0.25F * (i - 40));
   weight.rounding = Rounding::kInt8;
-  expect_decodes<RecordFormat{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true}>(weight);
+  constexpr RecordFormat kFormat{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true};
+  expect_decodes<kFormat>(weight);
+  expect_decodes_to_int8<kFormat>(weight);
 }
 
 template <Element kCodebook, int kBits>

@@ -12,11 +12,11 @@ def tokens_of(model, count=70, sampler=None, **keywords):
     return torch.tensor(list(steps)).T, notices
 
 
-def assert_greedy(model, tokens):
+def assert_greedy(model, tokens, prompt=PROMPT):
     """Each token is the likeliest, or as near to it as rounding allows, given those before it."""
     with torch.no_grad():
-        text = torch.cat([PROMPT, tokens], 1).to(model.device)
-        scores = model(text[:, :-1]).logits[:, PROMPT.shape[1] - 1 :].float().cpu()
+        text = torch.cat([prompt, tokens], 1).to(model.device)
+        scores = model(text[:, :-1]).logits[:, prompt.shape[1] - 1 :].float().cpu()
     chosen = scores.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
     assert (scores.amax(-1) - chosen).max() <= (1e-3 if model.dtype == torch.float32 else 5e-2)
 
@@ -38,14 +38,25 @@ def test_few_tokens(tmp_path, device, count):
     assert_greedy(model, tokens)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [("mistral", {"sliding_window": 8}, "whole text"), ("mixtral", {}, "experts")],
-)
-def test_says_why_it_runs_eagerly(tmp_path, family, settings, reason):
-    model = bitkiln.from_pretrained(write_dense(tmp_path, family, **settings), quantize={})
+def test_experts_run_in_the_static_step(tmp_path, device):
+    path = write_dense(tmp_path, "mixtral")
+    model = bitkiln.from_pretrained(path, quantize={}, **placement(device))
+    tokens, notices = tokens_of(model, 12, static=True)
+    assert notices == []
+    assert_greedy(model, tokens)
+
+
+def test_a_long_text_of_one_row(tmp_path, device):
+    model = bitkiln.from_pretrained(write_pair(tmp_path)[0], **placement(device))
+    prompt = torch.randint(model.config.vocab_size, (1, 600))
+    tokens = torch.tensor(list(generate(model, prompt, 12, Sampler(), static=True))).T
+    assert_greedy(model, tokens, prompt)
+
+
+def test_says_why_it_runs_eagerly(tmp_path):
+    model = bitkiln.from_pretrained(write_dense(tmp_path, "mistral", sliding_window=8), quantize={})
     tokens, (notice,) = tokens_of(model, 12, static=True)
-    assert reason in notice
+    assert "whole text" in notice
     assert_greedy(model, tokens)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -104,15 +104,25 @@ FORMATS: dict[str, Callable[[int, int], Stored]] = {
 
 _symmetric = functools.partial(gptq, symmetric=True)
 
-# With the type of x.
-GPU_FORMATS: dict[str, tuple[Callable[[int, int], Stored], torch.dtype]] = {
-    "int4-symmetric": (_symmetric, torch.float16),
-    "int4-symmetric-bf16": (_symmetric, torch.bfloat16),
-    "int4-symmetric-g64": (functools.partial(_symmetric, group_size=64), torch.float16),
-    "int4-symmetric-g32": (functools.partial(_symmetric, group_size=32), torch.float16),
-    "int4-symmetric-act-order": (functools.partial(_symmetric, act_order=True), torch.float16),
-    **{name: (make, torch.float16) for name, make in FORMATS.items()},
-    "exl3-3bit": (functools.partial(_exl3, bits=3), torch.float16),
+
+class Use(NamedTuple):
+    make: Callable[[int, int], Stored]
+    dtype: torch.dtype = torch.float16
+    activations: str = "exact"
+
+
+GPU_FORMATS = {
+    "int4-symmetric": Use(_symmetric),
+    "int4-symmetric-bf16": Use(_symmetric, torch.bfloat16),
+    "int4-symmetric-g64": Use(functools.partial(_symmetric, group_size=64)),
+    "int4-symmetric-g32": Use(functools.partial(_symmetric, group_size=32)),
+    "int4-symmetric-act-order": Use(functools.partial(_symmetric, act_order=True)),
+    **{name: Use(make) for name, make in FORMATS.items()},
+    "exl3-3bit": Use(functools.partial(_exl3, bits=3)),
+    "int4-symmetric-a8": Use(_symmetric, activations="int8"),
+    "int4-a8": Use(gptq, activations="int8"),
+    "int8-symmetric-a8": Use(functools.partial(_symmetric, bits=8), activations="int8"),
+    "fp8-a8": Use(_fp8, activations="fp8"),
 }
 
 

@@ -106,11 +106,21 @@ def _error(layer: Linear, x: torch.Tensor, expected: torch.Tensor, tolerance: fl
     return error
 
 
+def _random_rows(m: int, k: int, dtype: torch.dtype, activations: str) -> torch.Tensor:
+    """If the layer will round them, rows that are rounded already, so the tolerance still holds."""
+    x = torch.randn(m, k, dtype=dtype, device="cuda")
+    if activations == "exact":
+        return x
+    x = x.float() / x.abs().amax(1, keepdim=True)
+    rounded = (127 * x).round() if activations == "int8" else (448 * x).to(torch.float8_e4m3fn)
+    return rounded.to(dtype) / 64
+
+
 def _time_shape(
     name: str, k: int, n: int, rows: Sequence[int], modes: Sequence[str], with_cublas: bool
 ) -> Iterator[Timing]:
-    make, dtype = checkpoints.GPU_FORMATS[name]
-    first = Linear.from_tensors(*make(k, n), device="cuda")
+    make, dtype, activations = checkpoints.GPU_FORMATS[name]
+    first = Linear.from_tensors(*make(k, n), device="cuda", activations=activations)
     layers = [first, *(copy.deepcopy(first) for _ in range(_copies_beyond_cache(first.nbytes) - 1))]
     weight = first.dequantize()
     dense = [weight.to(dtype, copy=True) for _ in range(_copies_beyond_cache(2 * k * n))]
@@ -121,9 +131,7 @@ def _time_shape(
         with mock.patch.dict(os.environ, _MODES[mode]):
             first.prepare(dtype)
     for m in rows:
-        x = torch.randn(m, k, dtype=dtype, device="cuda")
-        if name.startswith("qqq"):  # which rounds x to int8 by definition: give it such an x
-            x = (x * (127 / x.abs().amax(1, keepdim=True))).round() / 32
+        x = _random_rows(m, k, dtype, "int8" if name.startswith("qqq") else activations)
         expected = x.float() @ weight.T
         for mode in modes:
             with mock.patch.dict(os.environ, _MODES[mode]):

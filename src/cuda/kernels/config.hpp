@@ -19,6 +19,8 @@ enum class Scaling : unsigned char {
   kFolded,   // the same, within the instruction that decodes it
 };
 
+constexpr int kLineBytes = 128;
+
 // A thread block multiplies tiles of strips() strips by `rows` rows. Its math warps form `teams`
 // teams that take turns along K, and `cluster` thread blocks each take a part of K.
 struct KernelShape {
@@ -35,6 +37,7 @@ struct KernelShape {
   int batch_steps = 4;          // between two commits of wgmma
   bool stages_outputs = false;  // in shared memory, for the copy engine to write
   bool routed = false;          // each row tile has an expert of its own
+  bool byte_operands = false;   // x was rounded to int8 or FP8, for the 8-bit tensor cores
 
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
   // One row comes sooner by cp.async than a tensor map's descriptor does.
@@ -43,6 +46,8 @@ struct KernelShape {
   // A thread block that sums no partial results takes tile after tile.
   constexpr bool persistent() const { return !splits_k() && (rows > 16 || routed); }
 
+  // A line is 128 bytes of a row of x.
+  constexpr int block_lines() const { return byte_operands ? 1 : 2; }
   constexpr int strips() const { return warp_strips * team_warps; }
   constexpr int row_groups() const { return pieces(rows, 8); }
   // A fragment is one strip by 8 rows: four sums in each lane.
@@ -67,6 +72,7 @@ struct KernelShape {
   constexpr int copy_registers() const { return math_warps() == 8 ? 40 : 32; }
   constexpr int needed_registers() const {
     const int sums = 4 * warp_fragments();
+    if (byte_operands) return sums + (engine == Engine::kWarpgroups ? 4 : 12) * row_groups() + 32;
     if (engine == Engine::kWarpgroups) return sums + warp_strips * (8 * batch_steps + 12) + 24;
     return sums * (scaling == Scaling::kSums ? 2 : 1) + 4 * row_groups() + 12 * warp_strips + 28;
   }
@@ -92,7 +98,7 @@ struct SharedLayout {
   int bytes = 0;
 
   constexpr SharedLayout(const KernelShape& shape, int record_bytes)
-      : x_block_bytes(shape.rows * kBlockSlots * 2),
+      : x_block_bytes(shape.rows * shape.block_lines() * kLineBytes),
         x_stage_bytes(aligned(shape.stage_blocks * x_block_bytes, 1024)),
         weight_block_bytes(shape.strips() * record_bytes),
         weight_stage_bytes(shape.stage_blocks * weight_block_bytes),
@@ -156,13 +162,14 @@ struct MultiplyArguments {
   const float* normalizers;      // per channel, the power of two that brings its scales below 1
   const float* channel_factors;  // or null
   const float* unit_factors;     // or null
+  const float* row_factors;      // for byte operands
   const void* bias;              // or null
   const char* x;                 // rows aligned to 16 bytes
   char* y;                       // the same
   i64 x_pitch;
   i64 y_pitch;
   int rows;
-  int columns;   // of x: a multiple of 64; later slots meet zeros
+  int x_lines;   // in a row; later slots meet zeros
   int channels;  // that have a factor and a bias; y's rows hold this rounded up to 8
   int strips;
   int segment_blocks[kMaxSegments];

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "cuda/kernels/accumulate.cuh"
+#include "cuda/kernels/accumulate_bytes.cuh"
 #include "cuda/kernels/reduce.cuh"
 
 // y = x · Wᵀ on tensor cores. The weights are the A operand, decoded in registers, and rows of x
@@ -52,6 +54,25 @@ BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
   }
 }
 
+// Adds this warp's team's blocks of `share` to its sums.
+template <Scaling kScaling, int kIndex>
+BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<kIndex>& share) {
+  constexpr bool kWarpgroups = kShape.engine == Engine::kWarpgroups;
+  const int first_warp = kWarpgroups ? warp.seat.warp / 4 * 4 : warp.seat.warp;
+  int block = warp.seat.team;
+  if (first_warp * kWarpStrips < tile.strips) {
+    if constexpr (kShape.byte_operands) {
+      accumulate_bytes(warp, share, block);
+    } else if constexpr (kWarpgroups) {
+      accumulate_by_warpgroup<kScaling>(warp, share, block);
+    } else {
+      accumulate_by_warp<kScaling>(warp, share, block);
+    }
+  }
+  BITKILN_ROLLED
+  for (; block - warp.block_in_stage() < share.blocks; block += kShape.teams) warp.pass();
+}
+
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
     warp.normalizers[strip][row] =
@@ -79,6 +100,7 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
       refuses ? accumulate<kOtherwise>(warp, tile, share)
               : accumulate<kShape.scaling>(warp, tile, share);
     });
+    if constexpr (kShape.byte_operands) apply_row_factors(call, tile, warp);
   };
   // Given the registers, the ending is prepared while the first stage is on its way.
   if constexpr (kShape.prepares_ending()) {

@@ -107,6 +107,44 @@ BITKILN_INLINE void warp_mma(float* sums, const u32 (&weights)[4], const u32* x)
   }
 }
 
+#define BITKILN_BYTE_MMA(types, sum)                           \
+  asm("mma.sync.aligned.m16n8k32.row.col." types               \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"         \
+      " {%0, %1, %2, %3};"                                     \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3]) \
+      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(x[0]), "r"(x[1]))
+
+// x is int8 for integer weights, and otherwise e4m3.
+template <Element kWeights, class Sum>
+BITKILN_INLINE void warp_byte_mma(Sum* sums, const u32 (&weights)[4], const u32* x) {
+  if constexpr (kWeights == Element::kInteger) {
+    BITKILN_BYTE_MMA("s32.s8.s8.s32", "+r");
+  } else if constexpr (kWeights == Element::kE4M3) {
+    BITKILN_BYTE_MMA("f32.e4m3.e4m3.f32", "+f");
+  } else {
+    BITKILN_BYTE_MMA("f32.e5m2.e4m3.f32", "+f");
+  }
+}
+
+// Rounds to the nearest, and saturates. The first value goes in the lowest byte.
+template <bool kIntegers>
+BITKILN_INLINE u32 rounded_bytes(float a, float b, float c, float d) {
+  u32 bytes;
+  if constexpr (kIntegers) {
+    asm("{.reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;"
+        " cvt.pack.sat.s8.s32.b32 %0, %2, %1, high;}"
+        : "=r"(bytes)
+        : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)),
+          "r"(__float2int_rn(d)));
+  } else {
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+        : "=r"(bytes)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+  }
+  return bytes;
+}
+
 BITKILN_INLINE void init_barrier(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -277,6 +315,7 @@ BITKILN_INLINE void await_wgmma_batches() {
 
 // Keeps the compiler from moving a register's use across the asynchronous instructions around it.
 BITKILN_INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+BITKILN_INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 BITKILN_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 }  // namespace bitkiln::cuda

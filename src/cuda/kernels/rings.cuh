@@ -77,11 +77,13 @@ using XRing =
 
 BITKILN_INLINE u32 inbox_barrier() { return shared_base() + kShared.bytes - 8; }
 
-// A stage of x is lines of 64 slots, row by row for each half block. The 16-byte pieces of a line
-// are swizzled as the copy engine does it, so that eight rows fall in different banks.
-BITKILN_INLINE u32 x_offset(u32 half_block, u32 row, u32 piece) {
-  const u32 line = half_block * kShape.rows + row;
-  return line * 128 + (piece ^ line % 8) * 16;
+constexpr int kBlockLines = kShape.block_lines();
+
+// A stage of x is each row's first line, then each row's second, and so on. The 16-byte pieces of a
+// line are swizzled as the copy engine does it, so that eight rows fall in different banks.
+BITKILN_INLINE u32 x_offset(u32 line_in_row, u32 row, u32 piece) {
+  const u32 line = line_in_row * kShape.rows + row;
+  return line * kLineBytes + (piece ^ line % 8) * 16;
 }
 
 // The tile's records of up to kShape.stage_blocks blocks, `bytes` of each and `pitch` apart.
@@ -141,23 +143,25 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   if constexpr (!kHopper) await_copies();
 }
 
-// Sixteen threads copy one row of one block. Whatever lies outside x becomes zeros.
+// Eight threads copy one line. Whatever lies outside x becomes zeros.
 BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile, int first_block,
                                  u32 stage, u32 thread) {
-  constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / 16;
-  constexpr int kBlocksAtOnce = kRingThreads / 16 / kRowsAtOnce;
-  const u32 piece = thread % 16;
-  const u32 row = thread / 16 % kRowsAtOnce;
+  constexpr int kPieces = 8 * kBlockLines;
+  constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / kPieces;
+  constexpr int kBlocksAtOnce = kRingThreads / kPieces / kRowsAtOnce;
+  const u32 piece = thread % kPieces;
+  const u32 row = thread / kPieces % kRowsAtOnce;
   BITKILN_ROLLED
-  for (u32 block = thread / 16 / kRowsAtOnce; block < kShape.stage_blocks; block += kBlocksAtOnce) {
-    const int column = (first_block + block) * kBlockSlots + piece * 8;
-    const int rows_left = column < call.columns ? tile.rows - row : 0;
-    const char* source = call.x + (tile.first_row + row) * call.x_pitch + column * 2;
-    const u32 destination = stage + x_offset(2 * block + piece / 8, row, piece % 8);
+  for (u32 block = thread / kPieces / kRowsAtOnce; block < kShape.stage_blocks;
+       block += kBlocksAtOnce) {
+    const int byte = ((first_block + block) * kPieces + piece) * 16;
+    const int rows_left = byte < call.x_lines * kLineBytes ? tile.rows - row : 0;
+    const char* source = call.x + (tile.first_row + row) * call.x_pitch + byte;
+    const u32 destination = stage + x_offset(kBlockLines * block + piece / 8, row, piece % 8);
     BITKILN_UNROLL
     for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
       // Four rows on, the swizzle has flipped one bit.
-      copy_async((destination ^ ahead % 8 * 16) + ahead * 128, source, ahead < rows_left);
+      copy_async((destination ^ ahead % 8 * 16) + ahead * kLineBytes, source, ahead < rows_left);
       source += kRowsAtOnce * call.x_pitch;
     }
   }
@@ -174,7 +178,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
         const u32 stage = ring.start() + ring.offset();
         if constexpr (kShape.x_by_tensor_map()) {
           arrive_expecting(ring.filled(), kShape.stage_blocks * kShared.x_block_bytes);
-          copy_box(stage, call.x_map, tile.first_row, 2 * (share.first_block + block),
+          copy_box(stage, call.x_map, tile.first_row, kBlockLines * (share.first_block + block),
                    ring.filled());
         } else {
           copy_x_stage(call, tile, share.first_block + block, stage, thread);

@@ -59,6 +59,18 @@ struct GatherArguments {
   bool overlaps;
 };
 
+constexpr int kMostRoundingThreads = 1024;
+
+struct RoundingArguments {
+  const char* x;  // as a multiplication takes it
+  char* bytes;    // [rows, steps · kStepSlots]
+  float* row_factors;
+  i64 x_pitch;
+  int x_lines;
+  int steps;
+  bool overlaps;
+};
+
 constexpr int kReadThreads = 512;
 
 struct ReadArguments {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/accumulate.cuh"
+#include "cuda/kernels/accumulator.cuh"
 #include "cuda/kernels/real_array.cuh"
 
 // From finished sums to y.
@@ -48,7 +48,7 @@ struct ChannelTerms {
       // The reciprocal of a power of two mirrors its exponent.
       const float undo =
           float_from_bits(0x7F000000 - __float_as_uint(warp.normalizers[strip][row]));
-      factors[strip][row] = FirstDecoder::kGain * undo;
+      factors[strip][row] = kShape.byte_operands ? 1 : FirstDecoder::kGain * undo;
     });
     if (call.channel_factors != nullptr) {
       for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {

@@ -1,0 +1,133 @@
+#pragma once
+
+#include "cuda/kernels/rings.cuh"
+// clang-format off: the decoders need the arithmetic that rings.cuh brings.
+#include "cuda/kernels/decode_bytes.cuh"
+// clang-format on
+
+// What the main loops share: a math warp's state, and its ways into the rings.
+namespace bitkiln::cuda {
+
+constexpr int kWarpStrips = kShape.warp_strips;
+constexpr int kRowGroups = kShape.row_groups();
+
+template <RecordFormat kFormat, Scaling kScaling>
+using DecoderOf = Decoder<kFormat, kOperand, kScaling>;
+
+// A math warp's state. Sum 4·g + i of a strip is for channel lane/4 + 8·(i/2) and row
+// 8·g + 2·(lane%4) + i%2.
+struct Accumulator {
+  Seat seat;
+  WeightRing weights;
+  XRing x;
+  float sums[kWarpStrips][4 * kRowGroups];
+  float normalizers[kWarpStrips][2];
+
+  BITKILN_INLINE int block_in_stage() const { return seat.team % kShape.stage_blocks; }
+
+  BITKILN_INLINE void advance() {
+    weights.advance(kStageStride);
+    x.advance(kStageStride);
+  }
+
+  // Lets a stage go by without using it.
+  BITKILN_INLINE void pass() {
+    weights.await_filled();
+    weights.release();
+    x.await_filled();
+    x.release();
+    advance();
+  }
+};
+
+// Reads a warp's records of one block from the ring. A strip past the tile's end reads stale
+// bytes, which reach only sums that are never stored.
+template <RecordFormat kFormat>
+struct RecordReader {
+  using Lane = LaneRecord<kFormat>;
+
+  u32 codes;
+  u32 last_codes;
+  u32 scales;
+  u32 zeros;
+
+  BITKILN_INLINE explicit RecordReader(const Accumulator& warp) {
+    const u32 first = warp.weights.start() + warp.block_in_stage() * kShared.weight_block_bytes +
+                      warp.seat.first_strip() * kFormat.bytes();
+    const int lane = lane_index();
+    codes = computed_once(first + 16 * lane);
+    if constexpr (kFormat.bits % 2 != 0) {
+      last_codes = computed_once(first + kFormat.word_offset(lane, kFormat.lane_words() - 2));
+    }
+    if constexpr (Lane::kScaleBytes > 0) {
+      scales = computed_once(first + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes);
+    }
+    if constexpr (Lane::kZeroBytes > 0) {
+      zeros = computed_once(first + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes);
+    }
+  }
+
+  template <class Decode>
+  BITKILN_INLINE void read(const Accumulator& warp, int strip, const float* unit_factors,
+                           Decode& decoder) const {
+    Lane& record = decoder.record;
+    const u32 offset = warp.weights.offset() + strip * kFormat.bytes();
+    BITKILN_UNROLL
+    for (int word = 0; word + 4 <= kFormat.lane_words(); word += 4) {
+      load_shared<16>(record.codes + word, codes + offset + kFormat.word_offset(0, word));
+    }
+    if constexpr (kFormat.bits % 2 != 0) {
+      load_shared<8>(record.codes + kFormat.lane_words() - 2, last_codes + offset);
+    }
+    load_shared<Lane::kScaleBytes>(record.scales, scales + offset);
+    load_shared<Lane::kZeroBytes>(record.zeros, zeros + offset);
+    if constexpr (is_trellis(kFormat.element)) {
+      BITKILN_UNROLL
+      for (int i = 0; i < (kFormat.bits == 1 ? 2 : 1) * kFormat.lane_words(); ++i) {
+        const int back = i / kFormat.lane_words();
+        const int word = i % kFormat.lane_words();
+        record.earlier[back][word] =
+            __shfl_sync(kAllLanes, record.codes[word], lane_index() + kLanes - 1 - back);
+      }
+    }
+    decoder.normalizers[0] = warp.normalizers[strip][0];
+    decoder.normalizers[1] = warp.normalizers[strip][1];
+    decoder.unit_factors = unit_factors;
+  }
+
+  template <class Decode>
+  BITKILN_INLINE void await_and_read(const Accumulator& warp, const float* unit_factors,
+                                     Decode (&decoders)[kWarpStrips]) const {
+    warp.weights.await_filled();
+    BITKILN_UNROLL
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+      read(warp, strip, unit_factors, decoders[strip]);
+  }
+};
+
+// For ldmatrix: the lane's row addresses for each half line of its block.
+struct XAddresses {
+  u32 of[2 * kBlockLines];
+
+  BITKILN_INLINE explicit XAddresses(const Accumulator& warp) {
+    const int lane = lane_index();
+    BITKILN_UNROLL
+    for (int i = 0; i < 2 * kBlockLines; ++i) {
+      of[i] =
+          computed_once(warp.x.start() + x_offset(kBlockLines * warp.block_in_stage() + i / 2,
+                                                  lane % 8 % kShape.rows, i % 2 * 4 + lane / 8));
+    }
+  }
+};
+
+// Generated, as its list of operands depends on kShape.rows: sums += weights · x or, unless
+// kAdds, sums = weights · x.
+template <bool kAdds = true, class Sum>
+BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor);
+
+// wgmma's description of swizzled lines in shared memory, with 1024 bytes to each 8 rows.
+BITKILN_INLINE u64 describe_x(u32 address) {
+  return u64{address >> 4 & 0x3FFF} | u64{1} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
+}
+
+}  // namespace bitkiln::cuda

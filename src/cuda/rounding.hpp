@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/backend.hpp"
+#include "cuda/multiply.hpp"
+
+// Rounding x for the 8-bit tensor cores, just before the multiplication.
+namespace bitkiln::cuda {
+
+// Throws unless weights of this format can meet these activations.
+void check_pairing(const MatrixFormat& format, Activations activations);
+
+int64_t rounding_bytes(const Problem& problem, int64_t rows);
+
+// Rounds the x of `arguments` into `workspace`, and points them at the result.
+void launch_rounding(const Kernel& kernel, const Problem& problem, MultiplyArguments& arguments,
+                     std::byte* workspace, const Turn& turn);
+
+}  // namespace bitkiln::cuda
