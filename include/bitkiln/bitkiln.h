@@ -234,8 +234,9 @@ BITKILN_API bitkiln_status bitkiln_build(const char* name, const char* const* so
 
 /* ---- Transforms of the last dimension ----
  *
- * All tensors are contiguous and in host memory, and float16, bfloat16 or float32 unless said
- * otherwise. y has the shape of x, and may be x. Only the threads of `call` are used. */
+ * All tensors are contiguous and on one device, and float16, bfloat16 or float32 unless said
+ * otherwise. y has the shape of x, and may be x. On a GPU a call only queues work on the stream, so
+ * `pairs` that are not permutations give NaN, not an error. */
 
 /* The unnormalised Hadamard transform, times `scale`, or its transpose. A row is padded with zeros
  * to `multiple` (1, 12, 20, 28 or 40) times a power of two, and cut back afterwards. */
@@ -255,6 +256,11 @@ BITKILN_API bitkiln_status bitkiln_rotate(const bitkiln_tensor* x, const bitkiln
                                           const bitkiln_tensor* theta,
                                           const bitkiln_tensor* channel_scales, int64_t group_size,
                                           const bitkiln_tensor* y, const bitkiln_call* call);
+
+/* The workspace, aligned as a float, that bitkiln_rotate_backward needs. It is 0 on a CPU. */
+BITKILN_API bitkiln_status bitkiln_rotate_backward_workspace_bytes(
+    const bitkiln_tensor* x, const bitkiln_tensor* pairs, const bitkiln_tensor* theta,
+    const bitkiln_tensor* channel_scales, int64_t group_size, int64_t* bytes);
 
 /* From grad_y, writes the other gradients. The last is ignored if `channel_scales` is NULL. */
 BITKILN_API bitkiln_status bitkiln_rotate_backward(

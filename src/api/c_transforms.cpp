@@ -4,6 +4,7 @@
 #include "api/boundary.hpp"
 #include "core/float_rows.hpp"
 #include "cpu/operators.hpp"
+#include "cuda/operators.hpp"
 
 namespace bitkiln::api {
 namespace {
@@ -11,13 +12,18 @@ namespace {
 constexpr int64_t kMaxGroup = 1 << 15;  // pairs are int16
 constexpr int64_t kMaxRounds = 256;
 
-// A contiguous tensor of the caller's, in host memory.
+// A contiguous tensor of the caller's, on the device of `x`.
 struct Operand {
-  Operand(const bitkiln_tensor* pointer, std::string_view argument)
+  Operand(const bitkiln_tensor* pointer, std::string_view argument, const bitkiln_tensor* x)
       : tensor(required(pointer, argument)), name(argument), shape(shape_of(tensor, name)) {
-    if (tensor.device.type != BITKILN_CPU) {
-      fail("{} is on {}, but the standalone transforms run on the CPU", name,
-           api::describe(tensor.device));
+    const bitkiln_device device = tensor.device;
+    if (device.type != BITKILN_CPU && device.type != BITKILN_CUDA) {
+      fail("{} is on {}, but the transforms run on a CPU or a CUDA GPU", name,
+           api::describe(device));
+    }
+    if (device.type != x->device.type ||
+        (device.type == BITKILN_CUDA && device.index != x->device.index)) {
+      fail("{} is on {}, but x is on {}", name, api::describe(device), api::describe(x->device));
     }
     if (!is_contiguous(tensor)) fail("{} must be contiguous", name);
     check_aligned(tensor, name);
@@ -60,14 +66,25 @@ CallerThreads threads_of(const bitkiln_call* call) {
   return CallerThreads(call != nullptr ? call->threads : nullptr);
 }
 
+bool on_gpu(const bitkiln_tensor* x) { return x->device.type == BITKILN_CUDA; }
+
+cuda::Queue queue_of(const bitkiln_tensor* x, const bitkiln_call* call) {
+  return {x->device.index, call != nullptr ? call->stream : nullptr};
+}
+
+void run(const HadamardCall& hadamard, const bitkiln_tensor* x, const bitkiln_call* call) {
+  if (on_gpu(x)) return cuda::hadamard(hadamard, queue_of(x, call));
+  cpu::hadamard(cpu_kernels(), hadamard, threads_of(call));
+}
+
 // All but the transform itself.
 HadamardCall hadamard_of(const bitkiln_tensor* x, const bitkiln_tensor* y, int32_t transposed) {
-  const Operand input(x, "x");
+  const Operand input(x, "x", x);
   HadamardCall call;
   call.length = input.row_length();
   call.rows = input.size() / call.length;
   call.x = input.reals();
-  call.y = Operand(y, "y").expect(input.shape).reals();
+  call.y = Operand(y, "y", x).expect(input.shape).reals();
   call.transposed = transposed != 0;
   return call;
 }
@@ -85,7 +102,7 @@ RotateCall rotation_of(const Operand& x, const bitkiln_tensor* pairs, const bitk
   }
   call.group = group_size;
 
-  const Operand indices(pairs, "pairs");
+  const Operand indices(pairs, "pairs", &x.tensor);
   if (pairs->dtype != BITKILN_INT16) {
     fail("pairs is {}, but must be int16", name_of(dtype_of(pairs->dtype)));
   }
@@ -93,9 +110,9 @@ RotateCall rotation_of(const Operand& x, const bitkiln_tensor* pairs, const bitk
   if (call.rounds > kMaxRounds)
     fail("pairs has {} rounds; the limit is {}", call.rounds, kMaxRounds);
   call.pairs = static_cast<const int16_t*>(indices.expect({call.rounds, call.length}).tensor.data);
-  call.angles = Operand(theta, "theta").expect({call.rounds, call.length / 2}).reals();
+  call.angles = Operand(theta, "theta", &x.tensor).expect({call.rounds, call.length / 2}).reals();
   if (channel_scales != nullptr) {
-    const Operand scales(channel_scales, "channel_scales");
+    const Operand scales(channel_scales, "channel_scales", &x.tensor);
     if (scales.shape != Shape{1, call.length}) scales.expect({call.length});
     call.channel_scales = scales.reals();
   }
@@ -104,7 +121,23 @@ RotateCall rotation_of(const Operand& x, const bitkiln_tensor* pairs, const bitk
 
 Reals gradient_of(const bitkiln_tensor& value, const bitkiln_tensor* gradient,
                   std::string_view name) {
-  return Operand(gradient, name).expect(shape_of(value, name)).reals();
+  return Operand(gradient, name, &value).expect(shape_of(value, name)).reals();
+}
+
+int64_t backward_workspace_bytes(const RotateCall& rotation, const bitkiln_tensor* x) {
+  if (!on_gpu(x)) return 0;
+  return cuda::rotate_backward_floats(rotation, x->device.index) * int64_t{sizeof(float)};
+}
+
+float* workspace_of(const bitkiln_call* call, int64_t needed) {
+  void* workspace = call != nullptr ? call->workspace : nullptr;
+  if (const int64_t offered = workspace != nullptr ? call->workspace_bytes : 0; offered < needed) {
+    fail("the call needs a workspace of {} bytes, but was given {}", needed, offered);
+  }
+  if (reinterpret_cast<uintptr_t>(workspace) % alignof(float) != 0) {
+    fail("the workspace is not aligned to {} bytes", alignof(float));
+  }
+  return static_cast<float*>(workspace);
 }
 
 }  // namespace
@@ -122,7 +155,7 @@ bitkiln_status bitkiln_hadamard(const bitkiln_tensor* x, float scale, int32_t mu
         std::max<int64_t>(ceil_div(hadamard.length, multiple), multiple > 1 ? 4 : 1);
     hadamard.shape = {multiple * static_cast<int64_t>(std::bit_ceil<uint64_t>(least)), multiple};
     hadamard.scale = scale;
-    cpu::hadamard(api::cpu_kernels(), hadamard, api::threads_of(call));
+    api::run(hadamard, x, call);
   });
 }
 
@@ -133,7 +166,7 @@ bitkiln_status bitkiln_hadamard_rotation(const bitkiln_tensor* x, int32_t transp
     hadamard.shape = rotation_hadamard(hadamard.length);
     hadamard.family = HadamardFamily::kRotation;
     hadamard.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(hadamard.length)));
-    cpu::hadamard(api::cpu_kernels(), hadamard, api::threads_of(call));
+    api::run(hadamard, x, call);
   });
 }
 
@@ -142,10 +175,23 @@ bitkiln_status bitkiln_rotate(const bitkiln_tensor* x, const bitkiln_tensor* pai
                               int64_t group_size, const bitkiln_tensor* y,
                               const bitkiln_call* call) {
   return api::guard([&] {
-    const api::Operand input(x, "x");
+    const api::Operand input(x, "x", x);
     const RotateCall rotation = api::rotation_of(input, pairs, theta, channel_scales, group_size);
-    cpu::rotate(api::cpu_kernels(), rotation, api::Operand(y, "y").expect(input.shape).reals(),
-                api::threads_of(call));
+    const Reals output = api::Operand(y, "y", x).expect(input.shape).reals();
+    if (api::on_gpu(x)) return cuda::rotate(rotation, output, api::queue_of(x, call));
+    cpu::rotate(api::cpu_kernels(), rotation, output, api::threads_of(call));
+  });
+}
+
+bitkiln_status bitkiln_rotate_backward_workspace_bytes(const bitkiln_tensor* x,
+                                                       const bitkiln_tensor* pairs,
+                                                       const bitkiln_tensor* theta,
+                                                       const bitkiln_tensor* channel_scales,
+                                                       int64_t group_size, int64_t* bytes) {
+  return api::guard([&] {
+    const RotateCall rotation =
+        api::rotation_of(api::Operand(x, "x", x), pairs, theta, channel_scales, group_size);
+    api::required(bytes, "the pointer for the size") = api::backward_workspace_bytes(rotation, x);
   });
 }
 
@@ -158,7 +204,7 @@ bitkiln_status bitkiln_rotate_backward(const bitkiln_tensor* x, const bitkiln_te
                                        const bitkiln_call* call) {
   return api::guard([&] {
     const RotateCall rotation =
-        api::rotation_of(api::Operand(x, "x"), pairs, theta, channel_scales, group_size);
+        api::rotation_of(api::Operand(x, "x", x), pairs, theta, channel_scales, group_size);
     RotateGradients gradients{api::gradient_of(*x, grad_y, "grad_y"),
                               api::gradient_of(*x, grad_x, "grad_x"),
                               api::gradient_of(*theta, grad_theta, "grad_theta"),
@@ -166,6 +212,10 @@ bitkiln_status bitkiln_rotate_backward(const bitkiln_tensor* x, const bitkiln_te
     if (channel_scales != nullptr) {
       gradients.channel_scales =
           api::gradient_of(*channel_scales, grad_channel_scales, "grad_channel_scales");
+    }
+    if (api::on_gpu(x)) {
+      float* workspace = api::workspace_of(call, api::backward_workspace_bytes(rotation, x));
+      return cuda::rotate_backward(rotation, gradients, workspace, api::queue_of(x, call));
     }
     cpu::rotate_backward(api::cpu_kernels(), rotation, gradients, api::threads_of(call));
   });

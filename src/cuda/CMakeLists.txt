@@ -7,6 +7,7 @@ set(device_code
   cuda/kernels/decode.cuh
   cuda/kernels/decode_bytes.cuh
   cuda/kernels/gather.cuh
+  cuda/kernels/hadamard.cuh
   cuda/kernels/multiply.cuh
   cuda/kernels/pairs.cuh
   cuda/kernels/ptx.cuh
@@ -15,12 +16,20 @@ set(device_code
   cuda/kernels/record.hpp
   cuda/kernels/reduce.cuh
   cuda/kernels/rings.cuh
+  cuda/kernels/rotate.cuh
+  cuda/kernels/rotate_backward.cuh
+  cuda/kernels/rotation_chains.cuh
+  cuda/kernels/rotation_tile.cuh
   cuda/kernels/round_rows.cuh
   cuda/kernels/route.cuh
   cuda/kernels/row_config.hpp
   cuda/kernels/row_context.cuh
+  cuda/kernels/runs.cuh
   cuda/kernels/schedule.cuh
+  cuda/kernels/sum_parts.cuh
   cuda/kernels/transform.cuh
+  cuda/kernels/transform_config.hpp
+  cuda/kernels/turn.cuh
   cuda/kernels/writer.cuh)
 list(JOIN device_code "," device_code_names)
 list(TRANSFORM device_code PREPEND ${PROJECT_SOURCE_DIR}/src/)
@@ -41,6 +50,7 @@ bitkiln_component(cuda
     kernel.cpp
     kernel_source.cpp
     multiply.cpp
+    operators.cpp
     packing.cpp
     plan.cpp
     planner.cpp
@@ -49,6 +59,8 @@ bitkiln_component(cuda
     rounding.cpp
     routing.cpp
     row_steps.cpp
+    transform_source.cpp
+    transforms.cpp
     ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp
   PUBLIC bitkiln_core bitkiln_jit
   PRIVATE ${CMAKE_DL_LIBS})

@@ -12,12 +12,9 @@
 namespace bitkiln::cuda {
 namespace {
 
-constexpr int kOldestCapability = 80;
 constexpr int kOldestWithFp8 = 89;
 
-// Both are read at each call, so that one process can compare.
-bool kernels_may_overlap() { return environment("BITKILN_PDL") != "0"; }
-
+// Read at each call, so that one process can compare.
 bool portable_is_forced() {
   const std::string setting = environment("BITKILN_CUDA_PORTABLE");
   return !setting.empty() && setting != "0";
@@ -71,10 +68,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Program> program_on(const Device& device, DType dtype) const {
-    if (device.capability < kOldestCapability) {
-      fail("{} is {}; the kernels need sm_{} or later", device.name, device.arch(),
-           kOldestCapability);
-    }
+    check_supported(device);
     if (options_.activations == Activations::kFp8 && device.capability < kOldestWithFp8) {
       fail("{} is {}; activations=\"fp8\" needs sm_{} or later", device.name, device.arch(),
            kOldestWithFp8);

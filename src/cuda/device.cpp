@@ -63,6 +63,16 @@ const Device& device(int index) {
   return devices()[index];
 }
 
+void check_supported(const Device& device) {
+  constexpr int kOldestCapability = 80;
+  if (device.capability < kOldestCapability) {
+    fail("{} is {}; the kernels need sm_{} or later", device.name, device.arch(),
+         kOldestCapability);
+  }
+}
+
+bool kernels_may_overlap() { return environment("BITKILN_PDL") != "0"; }
+
 std::vector<Device> usual_devices(const std::string& arch) {
   constexpr int kKiB = 1024;
   const std::vector<Device> known = {

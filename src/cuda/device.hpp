@@ -27,6 +27,12 @@ int device_count();    // 0 if unavailable
 int driver_version();  // 13000 for CUDA 13.0
 const Device& device(int index);
 
+// Throws if it is older than the kernels.
+void check_supported(const Device& device);
+
+// BITKILN_PDL, read at each call so that one process can compare.
+bool kernels_may_overlap();
+
 // The common models of an architecture, for planning without a GPU. Throws if it is unknown.
 std::vector<Device> usual_devices(const std::string& arch);
 

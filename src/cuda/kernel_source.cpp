@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/hadamard_matrices.hpp"
 #include "core/text.hpp"
 
 namespace bitkiln::cuda {
@@ -11,16 +10,6 @@ namespace {
 template <class Enum>
 int number(Enum value) {
   return static_cast<int>(value);
-}
-
-std::string specialised(const std::string& definitions, const char* kernel,
-                        const std::string& afterwards = "") {
-  return text(
-      "#include \"cuda/kernels/row_config.hpp\"\n"
-      "namespace bitkiln::cuda {{\n{}}}\n"
-      "#include \"cuda/kernels/{}.cuh\"\n"
-      "namespace bitkiln::cuda {{\n{}}}\n",
-      definitions, kernel, afterwards);
 }
 
 std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) {
@@ -52,24 +41,17 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
       signs_and_order, constraints);
 }
 
-// The matrix in tiles of 4x4, row by row; bit 4·column + row of a tile is set for −1.
-std::string outer_signs(int order) {
-  if (order == 1) return "0";
-  const std::span<const int8_t> matrix = hadamard_matrix(HadamardFamily::kRotation, order);
-  std::string tiles;
-  for (int row = 0; row < order; row += 4) {
-    for (int column = 0; column < order; column += 4) {
-      int signs = 0;
-      for (int i = 0; i < 16; ++i) {
-        if (matrix[(row + i % 4) * order + column + i / 4] < 0) signs |= 1 << i;
-      }
-      tiles += text("{},", signs);
-    }
-  }
-  return tiles;
-}
-
 }  // namespace
+
+std::string specialised(const std::string& definitions, const char* kernel,
+                        const std::string& afterwards) {
+  return text(
+      "#include \"cuda/kernels/row_config.hpp\"\n"
+      "namespace bitkiln::cuda {{\n{}}}\n"
+      "#include \"cuda/kernels/{}.cuh\"\n"
+      "namespace bitkiln::cuda {{\n{}}}\n",
+      definitions, kernel, afterwards);
+}
 
 int KernelFormat::largest_record() const {
   return std::ranges::max(segments, {}, &RecordFormat::bytes).bytes();
@@ -122,16 +104,5 @@ KernelSource rounding_source(const KernelFormat& format) {
 }
 
 KernelSource read_source() { return {"bitkiln_read", "read", specialised("", "read_floor")}; }
-
-KernelSource transform_source(const RowTransform& steps) {
-  const std::string definitions = text(
-      "constexpr RowTransform kSteps{{Real({}), Real({}), {}, {}, {}, {}, {}, {}, {}, {}}};\n"
-      "__device__ const unsigned short kOuterSigns[] = {{{}}};\n",
-      number(steps.input), number(steps.output), steps.threads, steps.span, steps.span_outputs,
-      steps.hadamard_block, steps.hadamard_outer, steps.rotation_group, steps.rotation_rounds,
-      steps.rounds_to_int8, outer_signs(steps.hadamard_outer));
-  return {"bitkiln_transform", text("transform of {} entries", steps.span),
-          specialised(definitions, "transform")};
-}
 
 }  // namespace bitkiln::cuda

@@ -30,7 +30,10 @@ KernelSource gather_source();
 KernelSource route_source();
 KernelSource rounding_source(const KernelFormat& format);
 KernelSource read_source();
-KernelSource transform_source(const RowTransform& steps);
+
+// The text of kernels/`kernel`.cuh between these definitions.
+std::string specialised(const std::string& definitions, const char* kernel,
+                        const std::string& afterwards = "");
 
 // For people: "wgmma, 128 rows x 256 channels".
 std::string describe(const KernelShape& shape);

@@ -3,18 +3,10 @@
 #include <optional>
 
 #include "core/backend.hpp"
-#include "cuda/multiply.hpp"
+#include "cuda/transforms.hpp"
 
 // The steps of a Blueprint before and after the multiplication, each side as one small kernel.
 namespace bitkiln::cuda {
-
-Real real_of(DType dtype);
-
-// What such a kernel does besides its steps.
-struct RowContext {
-  RowRouting routing{};
-  Lookahead lookahead{};
-};
 
 // Steps 1 to 4, from a call's x to contiguous [rows, slots].
 class InputSteps {
@@ -35,7 +27,9 @@ class InputSteps {
   int multiprocessors_;
   int slots_;
   bool reads_in_place_;
-  std::optional<RowTransform> transform_;  // none if the numbers only move
+  // At most one; neither if the numbers only move.
+  std::optional<RowTransform> transform_;
+  std::optional<RowRotation> rotation_;
 };
 
 // Steps 6 and 7, from [rows, staged_stride()] to a call's y.

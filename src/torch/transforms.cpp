@@ -40,19 +40,40 @@ class Operand {
   bitkiln_tensor view_{};
 };
 
-// Calls a function of the C API on torch's threads.
-template <class Function, class... Arguments>
-void run(Function function, const Arguments&... arguments) {
-  const bitkiln_threads threads{
-      torch_threads().count(),
-      [](void* /*pool*/, int64_t tasks, Threads::Task task, const void* context) {
-        torch_threads().run(tasks, task, context);
-      },
-      nullptr};
-  bitkiln_call call{};
-  call.threads = &threads;
-  if (function(arguments..., &call) != BITKILN_OK) fail("{}", bitkiln_last_error());
+void check(bitkiln_status status) {
+  if (status != BITKILN_OK) fail("{}", bitkiln_last_error());
 }
+
+// A call on torch's stream or threads, for the device of x.
+class TorchCall {
+ public:
+  explicit TorchCall(const bitkiln_tensor* x, int64_t workspace_bytes = 0) {
+    if (x->device.type == BITKILN_CUDA) {
+      call_.stream = current_stream(x->device.index);
+    } else {
+      threads_ = {torch_threads().count(),
+                  [](void* /*pool*/, int64_t tasks, Threads::Task task, const void* context) {
+                    torch_threads().run(tasks, task, context);
+                  },
+                  nullptr};
+      call_.threads = &threads_;
+    }
+    if (workspace_bytes == 0) return;
+    workspace_ = TorchTensor::empty({&workspace_bytes, 1}, DType::kU8, x->device);
+    call_.workspace = workspace_.data();
+    call_.workspace_bytes = workspace_bytes;
+  }
+
+  TorchCall(const TorchCall&) = delete;
+  TorchCall& operator=(const TorchCall&) = delete;
+
+  operator const bitkiln_call*() const { return &call_; }
+
+ private:
+  bitkiln_threads threads_{};
+  TorchTensor workspace_;
+  bitkiln_call call_{};
+};
 
 void hadamard(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const Operand x(stack[0]);
@@ -60,15 +81,15 @@ void hadamard(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/)
   if (!std::in_range<int32_t>(multiple))
     fail("there is no Hadamard matrix for the multiple {}", multiple);
   Operand y = x.empty_like();
-  run(bitkiln_hadamard, x, static_cast<float>(to<double>(stack[1])), static_cast<int32_t>(multiple),
-      to<bool>(stack[3]), y);
+  check(bitkiln_hadamard(x, static_cast<float>(to<double>(stack[1])),
+                         static_cast<int32_t>(multiple), to<bool>(stack[3]), y, TorchCall(x)));
   stack[0] = y.release();
 }
 
 void hadamard_rotation(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const Operand x(stack[0]);
   Operand y = x.empty_like();
-  run(bitkiln_hadamard_rotation, x, to<bool>(stack[1]), y);
+  check(bitkiln_hadamard_rotation(x, to<bool>(stack[1]), y, TorchCall(x)));
   stack[0] = y.release();
 }
 
@@ -83,7 +104,7 @@ std::array<Operand, 4> rotation_operands(const StableIValue* stack) {
 void rotate(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const auto [x, pairs, theta, scales] = rotation_operands(stack);
   Operand y = x.empty_like();
-  run(bitkiln_rotate, x, pairs, theta, scales, to<int64_t>(stack[4]), y);
+  check(bitkiln_rotate(x, pairs, theta, scales, to<int64_t>(stack[4]), y, TorchCall(x)));
   stack[0] = y.release();
 }
 
@@ -96,8 +117,11 @@ void rotate_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*res
       scales != nullptr
           ? scales.empty_like()
           : Operand(TorchTensor::empty(std::array{int64_t{0}}, DType::kF32, gradient.device()));
-  run(bitkiln_rotate_backward, x, pairs, theta, scales, to<int64_t>(stack[4]),
-      Operand(std::move(gradient)), grad_x, grad_theta, grad_scales);
+  const auto group_size = to<int64_t>(stack[4]);
+  int64_t bytes = 0;
+  check(bitkiln_rotate_backward_workspace_bytes(x, pairs, theta, scales, group_size, &bytes));
+  check(bitkiln_rotate_backward(x, pairs, theta, scales, group_size, Operand(std::move(gradient)),
+                                grad_x, grad_theta, grad_scales, TorchCall(x, bytes)));
   stack[0] = grad_x.release();
   stack[1] = grad_theta.release();
   stack[2] = grad_scales.release();

@@ -35,6 +35,11 @@ class Compiles : public ::testing::TestWithParam<const char*> {
         << source.text << cubin.report;
   }
 
+  static void expect_all_clean(const std::vector<KernelSource>& sources, const Device& device) {
+    own_threads().for_each(std::ssize(sources),
+                           [&](int64_t i) { expect_clean(sources[i], device); });
+  }
+
   // Every kernel that a layer of this size may run, or those for few and for many rows.
   static void expect_kernels_clean(const Problem& problem, bool all) {
     const Planner planner(problem);
@@ -59,6 +64,7 @@ TEST_P(ForArch, EveryKernelFamily) {
     const Problem problem = testing::problem_like(weight, 4096, 4096, GetParam(), Real::kBF16);
     expect_kernels_clean(problem, false);
     expect_clean(InputSteps(blueprint, problem).source(), problem.device);
+    expect_clean(OutputSteps(blueprint, problem).source(), problem.device);
   }
 }
 
@@ -85,6 +91,58 @@ TEST_P(ForArch, ByteOperands) {
         expect_clean(multiply_source(problem.format, shape), problem.device);
     }
   }
+}
+
+TEST_P(ForArch, StandaloneTransforms) {
+  const Device device = usual_devices(GetParam()).front();
+  const RowTransform steps{.normalises = true, .hadamard_block = 14336, .hadamard_outer = 28};
+  const RowRotation rotation{.scaled = true, .from_angles = true, .group = 128, .rounds = 8};
+  expect_all_clean(
+      {transform_source(shaped(steps, 0, device)), rotation_source(shaped(rotation, false, device)),
+       rotation_backward_source(shaped(rotation, true, device)), sum_source()},
+      device);
+}
+
+using Transforms = Compiles;
+
+TEST_F(Transforms, HadamardsWithoutSpills) {
+  const Device device = usual_devices("sm_90a").front();
+  std::vector<KernelSource> sources;
+  for (const auto& [block, outer] : {std::pair{2, 1},
+                                     {128, 1},
+                                     {4096, 1},
+                                     {32768, 1},
+                                     {36, 36},
+                                     {5120, 40},
+                                     {28672, 28},
+                                     {11008, 172}}) {
+    for (const Real type : {Real::kF16, Real::kF32}) {
+      const RowTransform steps{.input = type,
+                               .normalises = true,
+                               .hadamard_block = block,
+                               .hadamard_outer = outer,
+                               .output = type};
+      sources.push_back(transform_source(shaped(steps, 0, device)));
+    }
+  }
+  expect_all_clean(sources, device);
+}
+
+TEST_F(Transforms, RotationsWithoutSpills) {
+  const Device device = usual_devices("sm_90a").front();
+  std::vector<KernelSource> sources;
+  for (const auto& [group, rounds] : {std::pair{6, 3}, {128, 20}, {256, 8}, {8192, 1}}) {
+    const RowRotation rotation{.input = Real::kF32,
+                               .output = Real::kF32,
+                               .gradient = Real::kF32,
+                               .scaled = true,
+                               .from_angles = true,
+                               .group = group,
+                               .rounds = rounds};
+    sources.push_back(rotation_source(shaped(rotation, false, device)));
+    sources.push_back(rotation_backward_source(shaped(rotation, true, device)));
+  }
+  expect_all_clean(sources, device);
 }
 
 using ForLayer = Compiles;

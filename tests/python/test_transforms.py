@@ -19,6 +19,12 @@ def read(path):
         return {name: file.get_tensor(name) for name in names}, file.metadata()
 
 
+def hadamard_of(metadata):
+    if metadata["family"] != "fast":
+        return ops.hadamard_rotation
+    return lambda x: ops.hadamard(x, float(metadata["scale"]), int(metadata["multiple"]))
+
+
 def random_rotation(k=256, group=128, rounds=3):
     pairs = torch.rand(rounds, k // group, group).argsort().flatten(1).short()
     return pairs, torch.randn(rounds, k // 2), torch.randn(k)
@@ -29,18 +35,16 @@ def random_rotation(k=256, group=128, rounds=3):
 def test_hadamard_vector(path, dtype):
     tensors, metadata = read(path)
     x = tensors["x"].to(dtype)
-    if metadata["family"] == "fast":
-        y = ops.hadamard(x, float(metadata["scale"]), int(metadata["multiple"]))
-    else:
-        y = ops.hadamard_rotation(x)
+    y = hadamard_of(metadata)(x)
     assert y.dtype == dtype
     assert_matches(y, tensors["expected.y"])
     assert dtype != torch.float32 or relative_error(y, tensors["expected.y"]) <= 1e-5
 
 
 @vectors("paroquant-rotation")
-def test_rotation_vector_and_its_gradients(path):
+def test_rotation_vector_and_its_gradients(path, device):
     tensors, metadata = read(path)
+    tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
     names = [name for name in ("x", "theta", "channel_scales") if name in tensors]
     inputs = {name: tensors[name].float().requires_grad_() for name in names}
     y = ops.rotate(pairs=tensors["pairs"], group_size=int(metadata["group_size"]), **inputs)
@@ -67,9 +71,9 @@ def test_hadamard_gradient_is_the_transpose(transform, n):
     assert relative_error(second, x @ matrix) <= 1e-5
 
 
-def test_strided_and_empty_inputs():
-    pairs, theta, scales = random_rotation()
-    x = torch.randn(256, 5).T
+def test_strided_and_empty_inputs(device):
+    pairs, theta, scales = (table.to(device) for table in random_rotation())
+    x = torch.randn(256, 5, device=device).T
     for transform in (ops.hadamard, lambda x: ops.rotate(x, pairs, theta, scales[None])):
         assert torch.equal(transform(x), transform(x.contiguous()))
         assert transform(x[:0]).shape == (0, 256)

@@ -35,6 +35,10 @@ BITKILN_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+BITKILN_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Reads kBytes, a power of two, into the first words of `words`.
 template <int kBytes>
 BITKILN_INLINE void load_shared(u32* words, u32 address) {

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "core/operator_calls.hpp"
+
+// The standalone transforms on a GPU. Each only queues work on the stream.
+namespace bitkiln::cuda {
+
+struct Queue {
+  int device = 0;
+  void* stream = nullptr;
+};
+
+void hadamard(const HadamardCall& call, const Queue& queue);
+
+// Pairs that are not permutations give NaN.
+void rotate(const RotateCall& call, const Reals& y, const Queue& queue);
+
+// The floats of workspace that rotate_backward needs.
+int64_t rotate_backward_floats(const RotateCall& call, int device);
+void rotate_backward(const RotateCall& call, const RotateGradients& gradients, float* workspace,
+                     const Queue& queue);
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,135 @@
+#include "cuda/transforms.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.hpp"
+
+namespace bitkiln::cuda {
+namespace {
+
+int trial(const char* name, int usual) {
+  const std::string setting = environment(name);
+  return setting.empty() ? usual : std::stoi(setting);
+}
+
+void check_fits(std::string_view what, int64_t entries, int64_t bytes, const Device& device) {
+  constexpr int kStaticBytes = 1024;
+  if (bytes + kStaticBytes <= device.shared_memory) return;
+  fail("{} {} entries needs {} bytes of shared memory; {} has {}", what, entries,
+       bytes + kStaticBytes, device.name, device.shared_memory);
+}
+
+void complete(TransformArguments& arguments, const RowContext& context, const Turn& turn) {
+  note_alignment(arguments);
+  arguments.routing = context.routing;
+  arguments.lookahead = context.lookahead;
+  arguments.overlaps = turn.overlaps_next;
+}
+
+// The shortest tile that leaves each SM few thread blocks, since a taller one takes longer.
+int tile_rows_for(const RowRotation& rotation, int64_t rows, int strips, int multiprocessors) {
+  if (const int forced = trial("BK_TILE", 0)) return forced;
+  for (const int tile_rows : {1, 4, 16}) {
+    const int64_t blocks = strips * ceil_div(rows, tile_rows);
+    const bool few = rows <= tile_rows || blocks <= (tile_rows < 16 ? 1 : 3) * multiprocessors;
+    if (few && tile_rows < rotation.most_tile_rows) return tile_rows;
+  }
+  return rotation.most_tile_rows;
+}
+
+}  // namespace
+
+Real real_of(DType dtype) {
+  return dtype == DType::kF16 ? Real::kF16 : dtype == DType::kBF16 ? Real::kBF16 : Real::kF32;
+}
+
+int RowContext::blocks_across(int with_work, int blocks_down) const {
+  return std::max(with_work, pieces(lookahead.blocks, blocks_down));
+}
+
+RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& device) {
+  const int usual_threads = trial("BK_THREADS", 128);
+  const int most_threads = trial("BK_MOST", 512);
+  const bool whole_row = steps.gathered_slots > 0 || steps.rounds_to_int8;
+  steps.runs =
+      trial("BK_RUNS", steps.hadamard_block > 256 || (whole_row && row_entries > 8192) ? 4 : 2);
+  const int64_t indivisible =
+      std::lcm(std::lcm<int64_t>(kRun, steps.hadamard_block), steps.rotation_group);
+  const int64_t span =
+      whole_row
+          ? round_up(row_entries, indivisible)
+          : std::max<int64_t>(1, usual_threads * steps.runs * kRun / indivisible) * indivisible;
+  if (steps.staged())
+    check_fits("a transform that mixes", span, 4 * round_up(span, kLanes), device);
+  steps.span = static_cast<int>(span);
+  const int sets = pieces(steps.span, steps.runs * kRun);
+  const int team = kLanes * pieces(steps.hadamard_outer, kOuterWarpRows);
+  steps.threads =
+      aligned(pieces(sets, pieces(sets, std::max(team, most_threads / team * team))), team);
+  return steps;
+}
+
+RowRotation shaped(RowRotation rotation, bool backward, const Device& device) {
+  constexpr int kUsualStrip = 128;
+  constexpr int kMostTileEntries = 8192;
+  rotation.strip = std::max(1, kUsualStrip / rotation.group) * rotation.group;
+  rotation.threads = trial("BK_ROTATION_THREADS", rotation.strip > 2048 ? 512 : 256);
+  for (const int tile_rows : {4, 16, trial("BK_TALLEST", 32)}) {
+    if (tile_rows * rotation.strip <= kMostTileEntries) rotation.most_tile_rows = tile_rows;
+  }
+  check_fits(backward ? "the gradient of a rotation in groups of" : "a rotation in groups of",
+             rotation.group, RotationLayout(rotation, rotation.most_tile_rows, backward).bytes,
+             device);
+  return rotation;
+}
+
+void note_alignment(TransformArguments& arguments) {
+  const auto whole = [&](const void* rows, int64_t stride, int length, const void* table) {
+    return is_aligned(rows, 16) && is_aligned(table, 16) && length % kRun == 0 &&
+           (stride % kRun == 0 || arguments.rows == 1);
+  };
+  arguments.whole_inputs =
+      whole(arguments.input, arguments.input_stride, arguments.inputs, arguments.input_scales);
+  arguments.whole_outputs =
+      whole(arguments.output, arguments.output_stride, arguments.outputs, arguments.bias);
+}
+
+int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int tile_rows,
+                   int multiprocessors) {
+  const int64_t tiles = ceil_div(rows, tile_rows);
+  const int most =
+      std::max(1, trial("BK_BLOCKS", 4) * multiprocessors / pieces(columns, rotation.strip));
+  return tiles == 0 ? 0 : static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
+}
+
+void launch_transform(const Kernel& kernel, const RowTransform& steps, TransformArguments arguments,
+                      const RowContext& context, const Turn& turn) {
+  complete(arguments, context, turn);
+  const auto rows = static_cast<int>(arguments.rows);
+  if (context.routing.sorted == nullptr) arguments.rows_ahead = trial("BK_ROWS_AHEAD", 0);
+  kernel.launch({context.blocks_across(pieces(arguments.outputs, steps.span_outputs()), rows), rows,
+                 steps.threads, static_cast<int>(steps.shared_bytes()), 1, turn.overlaps_previous,
+                 turn.stream},
+                &arguments);
+}
+
+void launch_rotation(const Kernel& kernel, const RowRotation& rotation,
+                     TransformArguments arguments, int multiprocessors, const RowContext& context,
+                     const Turn& turn) {
+  complete(arguments, context, turn);
+  const int strips = pieces(arguments.outputs, rotation.strip);
+  // Each routed row may have tables of its own.
+  const bool routed = context.routing.sorted != nullptr;
+  arguments.tile_rows =
+      routed ? 1 : tile_rows_for(rotation, arguments.rows, strips, multiprocessors);
+  const int parts = routed ? static_cast<int>(arguments.rows)
+                           : rotation_parts(rotation, arguments.rows, arguments.outputs,
+                                            arguments.tile_rows, multiprocessors);
+  kernel.launch({context.blocks_across(strips, parts), parts, rotation.threads,
+                 RotationLayout(rotation, arguments.tile_rows, false).bytes, 1,
+                 turn.overlaps_previous, turn.stream},
+                &arguments);
+}
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "cuda/multiply.hpp"
+#include "cuda/transform_source.hpp"
+
+// Shapes and launches the kernels that transform rows, for layers and standalone operators alike.
+namespace bitkiln::cuda {
+
+Real real_of(DType dtype);
+
+// What such a kernel does besides its steps.
+struct RowContext {
+  RowRouting routing{};
+  Lookahead lookahead{};
+
+  // Thread blocks beyond those with work only look ahead.
+  int blocks_across(int with_work, int blocks_down) const;
+};
+
+inline bool is_aligned(const void* pointer, uintptr_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// These fill in the sizes that follow the steps, and throw if shared memory is too small. Steps
+// that gather or round see `row_entries` entries at once.
+RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& device);
+RowRotation shaped(RowRotation rotation, bool backward, const Device& device);
+
+// Sets the flags that say whether runs are whole.
+void note_alignment(TransformArguments& arguments);
+
+// Thread blocks down each strip, of which each takes its tiles in turn.
+int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int tile_rows,
+                   int multiprocessors);
+
+// The caller has set the arguments' arrays and sizes. The first takes up to 65535 rows.
+void launch_transform(const Kernel& kernel, const RowTransform& steps, TransformArguments arguments,
+                      const RowContext& context, const Turn& turn);
+void launch_rotation(const Kernel& kernel, const RowRotation& rotation,
+                     TransformArguments arguments, int multiprocessors, const RowContext& context,
+                     const Turn& turn);
+
+}  // namespace bitkiln::cuda
