@@ -110,7 +110,13 @@ class Candidates {
 Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
   if (shape.byte_operands) return Scaling::kSums;
   if (problem.batch_invariant) return Scaling::kWeights;
-  if (shape.engine != Engine::kWarpgroups && shape.rows <= 16) return Scaling::kSums;
+  const auto has_few_sums = [&](const RecordFormat& format) {
+    return shape.rows <= 16 && shape.row_groups() * format.units() <= 4;
+  };
+  if (shape.engine != Engine::kWarpgroups &&
+      std::ranges::all_of(problem.format.segments, has_few_sums)) {
+    return Scaling::kSums;
+  }
   // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
   const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
   return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)

@@ -26,13 +26,33 @@ int extra_registers(const RecordFormat& format) {
   const int history = is_trellis(format.element) ? format.lane_words() + 4 : 0;
   const int constants = format.can_fold() || format.scales == ScaleKind::kNone ? 0 : 3;
   const int factors = format.scales == ScaleKind::kSquared ? 4 + format.units() : 0;
-  return std::max(0, format.lane_words() + history + tables - 9) + constants + factors;
+  const int straddling = format.bits > 4 && format.bits < 8 ? 3 : 0;
+  return std::max(0, format.lane_words() + history + tables - 9) + constants + factors + straddling;
 }
 
 // With one pass, the operands take the place of the codes. With more, the record stays beside them.
 int extra_byte_registers(const RecordFormat& format) {
   const bool one_pass = format.units() == 1 && !(format.bits == 8 && format.has_zero_points);
   return one_pass && format.scales != ScaleKind::kSquared ? 0 : 9 + extra_registers(format);
+}
+
+// From ptxas's reports. Between mma.sync instructions it works on several units or steps at once,
+// and folding keeps a multiplier for each place of a code.
+int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
+  if (shape.engine == Engine::kWarpgroups) {
+    if (shape.scaling != Scaling::kFolded) return 0;
+    return shape.warp_strips > 1 ? 20 : shape.rows >= 96 ? 14 : 0;
+  }
+  const bool scales_sums = shape.scaling == Scaling::kSums && format.scales != ScaleKind::kNone;
+  const int per_unit = scales_sums ? 4 * shape.row_groups() : 2;
+  const int per_strip = per_unit * (format.units() - 1) + (is_trellis(format.element) ? 6 : 0) +
+                        (shape.scaling == Scaling::kFolded ? 2 : 0);
+  return shape.warp_strips * per_strip;
+}
+
+int registers_beyond_shape(const RecordFormat& format, const KernelShape& shape) {
+  if (shape.byte_operands) return extra_byte_registers(format);
+  return shape.warp_strips * extra_registers(format) + scaling_registers(format, shape);
 }
 
 }  // namespace
@@ -56,9 +76,9 @@ int clusters_at_once(const Device& device, int cluster) {
 bool fits_registers(const Problem& problem, const KernelShape& shape) {
   int extra = 0;
   for (const RecordFormat& format : problem.format.segments) {
-    extra = std::max(extra, shape.byte_operands ? extra_byte_registers(format)
-                                                : shape.warp_strips * extra_registers(format));
+    extra = std::max(extra, registers_beyond_shape(format, shape));
   }
+  if (problem.format.segments.size() > 1) extra += 4;
   return shape.needed_registers() + extra <= register_limit(shape);
 }
 

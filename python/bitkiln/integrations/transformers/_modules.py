@@ -34,6 +34,8 @@ class PackedExperts(nn.Module):
 
     _is_hf_initialized = True
 
+    down: Experts
+
     def __init__(
         self, original: Any, inner: list[Experts], down: Experts, were_apart: bool
     ) -> None:
