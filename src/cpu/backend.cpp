@@ -38,15 +38,16 @@ class CpuBackend final : public Backend {
     const Plan plan = plan_of(call);
     for (int64_t first = 0; first < call.rows; first += plan.batch_rows) {
       const Batch batch{layer_, plan, call, first, std::min(plan.batch_rows, call.rows - first)};
-      const auto run = [&](auto step, int64_t items, int64_t grain) {
-        share_out(threads_of(call), plan.workers, items, grain,
-                  [&](int64_t item, int64_t worker) { step(batch, item, batch.scratch(worker)); });
+      const Threads& threads = threads_of(call);
+      const auto for_each_row = [&](auto step, int64_t length) {
+        share_out(threads, plan.workers, batch.rows, rows_per_claim(length),
+                  [&](int64_t row, int64_t worker) { step(batch, row, batch.scratch(worker)); });
       };
-      run(prepare_row, batch.rows, rows_per_claim(layer_.slots));
-      run(multiply_block, count_blocks(batch), plan.claimed_blocks);
-      if (layer_.after) {
-        run(transform_products, batch.rows, rows_per_claim(layer_.blueprint.matrix.channels));
-      }
+      for_each_row(prepare_row, layer_.slots);
+      share_out_in_runs(threads, plan.workers, count_blocks(batch), [&](int64_t i, int64_t worker) {
+        multiply_block(batch, i, batch.scratch(worker));
+      });
+      if (layer_.after) for_each_row(transform_products, layer_.blueprint.matrix.channels);
     }
   }
 

@@ -14,7 +14,7 @@ namespace {
 
 template <class Body>
 double fastest_seconds(const Body& body) {
-  constexpr int kTries = 8;
+  constexpr int kTries = 3;
   std::chrono::duration<double> fastest = std::chrono::hours(1);
   for (int i = 0; i < kTries; ++i) {
     const auto start = std::chrono::steady_clock::now();
@@ -41,7 +41,7 @@ double read_bandwidth(const Kernels& kernels, int64_t bytes, int threads) {
 
   double best = 0;
   for (const int streams : {1, 2, 4}) {
-    for (const int ahead : {0, 1024, 4096}) {
+    for (const int ahead : {0, 2048, 8192}) {
       const double seconds = fastest_seconds([&] {
         for_each_piece([&](const Piece& piece) {
           kernels.rows->read(piece.bytes, sizeof(piece), streams, ahead);

@@ -32,13 +32,14 @@ struct UnitTerms {
 
 // For each row r, channel c and unit u:
 //   sums[r][c] += (Σ operand[c] · x[r] − offsets[u][c] · terms.sum) · terms.scale · scales[u][c]
-// An engine always does this in the same order, so a row's bits do not depend on `rows`.
+// If `keeps_order`, an engine always adds in the same order: a row's bits do not depend on `rows`.
 struct SpanProduct {
   const std::byte* codes;
   int slots;
   int unit;
   int bits;
   int rows;
+  bool keeps_order;
   bool x_is_cold;          // not yet in this core's caches
   const float* scales;     // [units][kPanel]
   const float* offsets;    // [units][kPanel], or null if they are all zero

@@ -68,6 +68,7 @@ class SpanMultiplier {
     tables_.narrow_zero_points = layout_.narrow_zero_points();
     product_.rows = static_cast<int>(rows * parts_);
     product_.scales = layout_.format().rounds_to_int8 ? kConstant<1>.data() : scales_.data();
+    product_.keeps_order = batch.layer.options.batch_invariant;
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
   }

@@ -15,8 +15,6 @@ constexpr int64_t kMaxBatchRows = 512;
 constexpr int64_t kMaxBatchBytes = 24 << 20;  // malloc keeps up to 32 MiB mapped between calls
 constexpr int64_t kMaxBlockRows = 256;        // decoding then costs about 2% of the products
 
-constexpr int64_t kClaimedBytes = 256 << 10;
-
 // A block's sums, or the part of x that it reuses, can count on this much second-level cache.
 int64_t cached_bytes() {
   static const int64_t bytes =
@@ -126,9 +124,6 @@ Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
   const int64_t sum_floats = block_rows * std::max(whole.parts, limbs.parts) * kPanel;
   x_stays_cached = limbs || block_rows * cell_bytes <= cached;
   block_panels = x_stays_cached ? 1 : std::min(share, cached / (sum_floats * 4));
-  // A worker prefetches past the end of its claim, which is wasted unless that is long.
-  claimed_blocks =
-      x_stays_cached ? std::min(share, ceil_div(kClaimedBytes, layout.panel_bytes())) : 1;
 
   row_floats = round_up(std::max({layer.columns, layer.slots, product_bytes / 4}), kPanel);
   scratch_bytes = 4 * std::max(2 * row_floats, block_panels * sum_floats);

@@ -56,7 +56,7 @@ struct Layer {
 };
 
 // A call goes through its rows in *batches*, which bounds the workspace. Each batch is prepared,
-// then multiplied in *blocks* of rows and panels that workers claim one by one. How the work is
+// then multiplied in *blocks* of rows and panels that workers claim. How the work is
 // divided changes no sum.
 struct Plan {
   Plan(const Layer& layer, int64_t rows, DType dtype, int threads);
@@ -73,7 +73,6 @@ struct Plan {
   int64_t batch_rows;
   int64_t block_rows;
   int64_t block_panels;
-  int64_t claimed_blocks;  // consecutive blocks that a worker claims at once
   int workers;
 
   // Offsets into the workspace.

@@ -27,10 +27,14 @@ struct Bf16 {
   static constexpr int kTileRows = 6;
   static constexpr int fused_vectors(int /*rows*/) { return 4; }
 
+  // A register holds twice as many of these as of floats.
+  template <class Codes>
+  static constexpr bool kLooksUp = 1 << Codes::kBits <= 2 * kLanes;
+
   template <class Codes>
   BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot) {
     const int byte = slot / 2 % 2;
-    if constexpr (Codes::kLooksUp) {
+    if constexpr (kLooksUp<Codes>) {
       const U32 even = lane_numbers() * 2;
       const U32 table = pair_of(Codes::value_of(even), Codes::value_of(even + 1));
       return permute_halves(table, Codes::unmasked(codes, channel, slot, byte));
@@ -46,7 +50,7 @@ struct Bf16 {
 
   template <class Codes>
   static SpanKernel of() {
-    constexpr int kFusedRows = Codes::kLooksUp ? kMostFusedRows : 0;
+    constexpr int kFusedRows = kLooksUp<Codes> ? kMostFusedRows : 0;
     return {multiply_span<Bf16, Codes, kFusedRows>, Codes::kFactor, Codes::kCentre, kFusedRows};
   }
 };

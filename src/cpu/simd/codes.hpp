@@ -50,7 +50,7 @@ struct IntegerCodes : Quads<kBits> {
   static constexpr float kFactor = Base::kLooksUp ? 1 : 0x1p-24F;
 
   BITKILN_INLINE static F32 value_of(U32 code) {
-    return to_float((code & (2 * kCentre - 1)) - kCentre);
+    return to_float((code & (2 * kCentre - 1)) - kCentre) * (1 / kFactor);
   }
 
   BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot) {
@@ -93,7 +93,6 @@ struct ByteFloatCodes {
   static constexpr int kPeriod = kChunk;
   static constexpr int kChannelBytes = 1;
   static constexpr bool kRounds = false;
-  static constexpr bool kLooksUp = false;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = kElement == Element::kE4M3       ? 256
                                    : kElement == Element::kE4M3Fnuz ? 128

@@ -17,6 +17,10 @@ void multiply_span(const SpanProduct& product) {
   if constexpr (kFusedRows == 0) {
     multiply_buffered<Arithmetic>(product, decode<Arithmetic, Codes>);
   } else if (product.rows == kFusedRows) {
+    // Where decoding is this quick, one row's few sums of floats would wait on each other.
+    if constexpr (kFusedRows == 1 && Codes::kBits <= 5 && kLanes == 16 && Arithmetic::kDepth < 4) {
+      if (!product.keeps_order) return multiply_fused<Arithmetic, Codes, 1, 2>(product);
+    }
     multiply_fused<Arithmetic, Codes, kFusedRows>(product);
   } else {
     multiply_span<Arithmetic, Codes, kFusedRows - 1>(product);

@@ -236,7 +236,7 @@ void read(const std::byte* memory, int64_t bytes, int streams, int ahead) {
     for (const std::byte* next = memory + offset; next < memory + bytes; next += part) {
       BITKILN_UNROLL
       for (int i = 0; i < kStep; i += kCacheLine) {
-        if (ahead != 0) prefetch_to_l2(next + i + ahead);
+        if (ahead != 0) prefetch_stream(next + i, ahead);
         auto v = load<U32>(next + i);
         obscure(v);
       }

@@ -15,7 +15,7 @@
 namespace bitkiln::cpu::BITKILN_ISA {
 
 // Far enough to cover the latency of memory, which the hardware alone does not across pages.
-constexpr ptrdiff_t kPrefetchDistance = 4096;
+constexpr ptrdiff_t kPrefetchDistance = 8192;
 
 // The formula at SpanProduct.
 template <bool kHasOffsets>
@@ -24,17 +24,18 @@ BITKILN_INLINE void add_unit(F32 sum, UnitTerms terms, F32 scale, F32 offset, fl
   store(total, fma(sum * terms.scale, scale, load<F32>(total)));
 }
 
-template <class Arithmetic, int kRows, int kVectors>
+// With two *chains*, alternate cells have sums of their own.
+template <class Arithmetic, int kRows, int kVectors, int kChains = 1>
 struct Tile {
   static constexpr int kDepth = Arithmetic::kDepth;
   static constexpr int kBatch = Arithmetic::kBatch;
   static constexpr ptrdiff_t kRowCells = kSpan / kDepth;
 
-  typename Arithmetic::Sum sums[kRows][kVectors];
+  typename Arithmetic::Sum sums[kChains * kRows][kVectors];
 
   BITKILN_INLINE void clear() {
     BITKILN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kChains * kRows; ++r) {
       BITKILN_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Arithmetic::Sum{};
     }
@@ -54,7 +55,8 @@ struct Tile {
       for (int r = 0; r < kRows; ++r) {
         BITKILN_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Arithmetic::dot(sums[r][v], weights[v], x + r * kRowCells + cell);
+          auto& sum = sums[cell / kBatch % kChains * kRows + r][v];
+          sum = Arithmetic::dot(sum, weights[v], x + r * kRowCells + cell);
         }
       }
     }
@@ -68,7 +70,9 @@ struct Tile {
       const UnitTerms own = *terms;
       BITKILN_UNROLL
       for (int v = 0, c = 0; v < kVectors; ++v, c += kLanes) {
-        add_unit<kHasOffsets>(to_float(sums[r][v]), own, load<F32>(scales + c),
+        auto sum = sums[r][v];
+        if constexpr (kChains == 2) sum += sums[kRows + r][v];
+        add_unit<kHasOffsets>(to_float(sum), own, load<F32>(scales + c),
                               kHasOffsets ? load<F32>(offsets + c) : F32{}, totals + c);
       }
     }
@@ -127,20 +131,22 @@ BITKILN_INLINE void with_chunk(const SpanProduct& product, int channel, unsigned
   visit(PackedChunk<Arithmetic, Codes, 0>{period, scales, offsets});
 }
 
-template <class Arithmetic, class Codes, int kRows>
+template <class Arithmetic, class Codes, int kRows, int kChains = 1>
 void multiply_fused(const SpanProduct& product) {
   constexpr int kVectors = Arithmetic::fused_vectors(kRows);
   constexpr int kChunkBytes = kChunk * kVectors * kLanes * Codes::kBits / 8;
-  const std::byte* ahead = product.codes + kPrefetchDistance;
+  const std::byte* stream = product.codes;
   for (int channel = 0; channel < kPanel; channel += kVectors * kLanes) {
     for (int unit = 0, slot = 0; slot < product.slots; ++unit) {
-      Tile<Arithmetic, kRows, kVectors> tile;
+      Tile<Arithmetic, kRows, kVectors, kChains> tile;
       tile.clear();
       const int end = slot + product.unit;
       do {
         BITKILN_UNROLL
-        for (int i = 0; i < kChunkBytes; i += kCacheLine) prefetch_to_l2(ahead + i);
-        ahead += kChunkBytes;
+        for (int i = 0; i < kChunkBytes; i += kCacheLine) {
+          prefetch_stream(stream + i, kPrefetchDistance);
+        }
+        stream += kChunkBytes;
         const uint32_t* x = product.x + static_cast<unsigned>(slot) / Arithmetic::kDepth;
         with_chunk<Arithmetic, Codes>(
             product, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {

@@ -147,4 +147,11 @@ BITKILN_INLINE void obscure(Vector& v) {
 BITKILN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 BITKILN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// Asks for the line `ahead` bytes on, and moves a nearer one on to the first-level cache. Intel's
+// has too few slots to wait for memory, and AMD's does not keep up with a stream unaided.
+BITKILN_INLINE void prefetch_stream(const std::byte* position, ptrdiff_t ahead) {
+  prefetch_to_l2(position + ahead);
+  prefetch(position + ahead / 4);
+}
+
 }  // namespace bitkiln::cpu::BITKILN_ISA
