@@ -9,8 +9,9 @@ from bitkiln.commands import main
 @pytest.fixture
 def bench(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "_uncached_bytes", lambda: 1 << 18)
-    monkeypatch.setattr(cpu, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(cpu, "_SECONDS_TO_FALL_ASLEEP", 0)
+    monkeypatch.setattr(cpu, "_ROUNDS", 2)
+    monkeypatch.setattr(cpu, "_SECONDS_PER_TURN", 0)
+    monkeypatch.setattr(cpu, "_SECONDS_TO_DOZE", 0)
 
     def bench(*flags):
         return main(["bench", "--device", "cpu", *flags]), *capsys.readouterr()

@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int32, c_int64
+from dataclasses import dataclass
 from importlib import metadata
+from itertools import groupby, product
 from pathlib import Path
 
 import torch
@@ -29,9 +32,12 @@ _ROWS = (1, 4, 16, 64, 512)
 _STREAMED_ROWS = 16
 _FLUSHED_COPIES = 2
 
-_LEAST_PASSES = 3
-_LEAST_SECONDS = 0.4
-_SECONDS_TO_FALL_ASLEEP = 0.25  # idle threads spin, which would slow the next library's
+# Contenders take turns, so that a busy spell of the machine does not fall on one alone.
+_ROUNDS = 5
+_SECONDS_PER_TURN = 0.04
+_MOST_AT_ONCE = 6  # each holds several times the cache's size
+
+_SECONDS_TO_DOZE = 0.02
 _LARGEST_ERROR = 0.03
 
 _ceilings = function("bitkiln_private_cpu_ceilings", c_int64, c_int32, result=c_char_p)
@@ -50,45 +56,77 @@ def _processor() -> str:
     return next(names, "an unnamed processor")
 
 
+def _let_threads_fall_asleep() -> None:
+    """Idle threads spin, which would slow the next library's. Some can be told never to stop."""
+    for _ in range(25):
+        before = time.process_time()
+        time.sleep(_SECONDS_TO_DOZE)
+        if time.process_time() - before < _SECONDS_TO_DOZE / 10:
+            return
+
+
 def _measure_ceilings() -> Ceilings:
-    time.sleep(_SECONDS_TO_FALL_ASLEEP)
+    _let_threads_fall_asleep()
     return Ceilings(**json.loads(_ceilings(_uncached_bytes(), torch.get_num_threads())))
 
 
-def _fastest_pass(run: Callable[[], object], before_each: Callable[[], object]) -> float:
-    times: list[float] = []
-    while len(times) < _LEAST_PASSES or sum(times) < _LEAST_SECONDS:
-        before_each()
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+@dataclass
+class _Case:
+    timing: Timing
+    run: Callable[[], object]
+    copies: int
+
+    def take_turn(self, before_each_pass: Callable[[], object]) -> None:
+        deadline = time.perf_counter() + _SECONDS_PER_TURN
+        while True:
+            before_each_pass()
+            start = time.perf_counter()
+            self.run()
+            end = time.perf_counter()
+            microseconds = 1e6 * (end - start) / self.copies
+            self.timing.microseconds = min(self.timing.microseconds, microseconds)
+            if end >= deadline:
+                return
 
 
-def _time_contender(
-    contender: Contender, stored: checkpoints.Stored, rows: Sequence[int]
-) -> Iterator[Timing]:
+def _checked_cases(
+    contender: Contender, stored: checkpoints.Stored, rows: Sequence[int], streamed: bool
+) -> Iterator[_Case]:
     layer = Linear.from_tensors(*stored)
     k, n = layer.in_features, layer.out_features
     weight_bytes = 2 * k * n if contender.dense else layer.nbytes
     weight = layer.dequantize()
-    for streamed in (True, False):
-        chosen = [m for m in rows if (m <= _STREAMED_ROWS) == streamed]
-        if not chosen:
-            continue
-        copies = math.ceil(_uncached_bytes() / weight_bytes) if streamed else _FLUSHED_COPIES
-        runner = contender.set_up(stored, copies)
-        flush = (lambda: None) if streamed else torch.ones(_uncached_bytes() // 4).numpy().max
-        for m in chosen:
-            x = torch.randn(m, k).bfloat16()
-            expected = x[-1].float() @ weight.T
-            run = runner(x)
-            error = float((run()[-1] - expected).norm() / expected.norm())
-            if not error < _LARGEST_ERROR:
-                raise Error(f"{contender.name} is off by {error:.1%} at {m} x {k} x {n}")
-            time.sleep(_SECONDS_TO_FALL_ASLEEP)
-            seconds = _fastest_pass(run, flush) / copies
-            yield Timing(contender.name, k, n, m, seconds * 1e6, weight_bytes, error)
+    copies = math.ceil(_uncached_bytes() / weight_bytes) if streamed else _FLUSHED_COPIES
+    runner = contender.set_up(stored, copies)
+    for m in rows:
+        x = torch.randn(m, k).bfloat16()
+        expected = x[-1].float() @ weight.T
+        run = runner(x)
+        error = float((run()[-1] - expected).norm() / expected.norm())
+        if not error < _LARGEST_ERROR:
+            raise Error(f"{contender.name} is off by {error:.1%} at {m} x {k} x {n}")
+        yield _Case(Timing(contender.name, k, n, m, weight_bytes, error), run, copies)
+
+
+def _race(
+    entrants: Sequence[tuple[Contender, checkpoints.Stored]], rows: Sequence[int]
+) -> tuple[list[Timing], Ceilings]:
+    """Each case's best pass, and the best ceilings that were seen between the passes."""
+    streamed = max(rows) <= _STREAMED_ROWS
+    teams = [list(_checked_cases(*entrant, rows, streamed)) for entrant in entrants]
+    flush = (lambda: None) if streamed else torch.ones(_uncached_bytes() // 4).numpy().max
+    seen = []
+    for _ in range(_ROUNDS):
+        seen.append(_measure_ceilings())
+        for team in teams:
+            _let_threads_fall_asleep()
+            for case in team:
+                case.take_turn(flush)
+    ceilings = functools.reduce(Ceilings.or_higher, seen)
+    timings = [case.timing for team in teams for case in team]
+    for timing in timings:
+        timing.read_gb_per_s = ceilings.read_gb_per_s
+    return timings, ceilings
 
 
 def _versions() -> dict[str, str]:
@@ -112,18 +150,21 @@ def run(arguments: argparse.Namespace) -> None:
         ]
 
     torch.manual_seed(0)
-    ceilings = _measure_ceilings()
+    heats = [field[i : i + _MOST_AT_ONCE] for i in range(0, len(field), _MOST_AT_ONCE)]
+    row_sets = [list(some) for _, some in groupby(rows, lambda m: m <= _STREAMED_ROWS)]
     timings: list[Timing] = []
-    cases = [(shape, contender) for shape in shapes for contender in field]
+    seen = []
     with torch.inference_mode():
-        for (k, n), contender in tqdm(cases, disable=None, leave=False):
+        races = list(product(shapes, heats, row_sets))
+        for (k, n), heat, some_rows in tqdm(races, disable=None, leave=False):
             if with_peers:
-                stored = checkpoints.gptq(k, n, symmetric=True)
+                stored = [checkpoints.gptq(k, n, symmetric=True)] * len(heat)
             else:
-                stored = checkpoints.FORMATS[contender.name](k, n)
-            timings += _time_contender(contender, stored, rows)
-    # Other programs can only lower a ceiling, so the higher of two measurements is the truer.
-    ceilings = ceilings.or_higher(_measure_ceilings())
+                stored = [checkpoints.FORMATS[contender.name](k, n) for contender in heat]
+            results, ceilings = _race(list(zip(heat, stored, strict=True)), some_rows)
+            timings += results
+            seen.append(ceilings)
+    ceilings = functools.reduce(Ceilings.or_higher, seen)
 
     report = {
         "processor": _processor(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,15 +29,20 @@ class Ceilings:
         return max(self.gops["fp32"], self.gops.get("bf16", 0))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timing:
     name: str
     k: int
     n: int
     m: int
-    microseconds: float
     weight_bytes: int
     error: float  # relative, in L2
+    microseconds: float = math.inf
+    read_gb_per_s: float = math.nan  # at the time: on a shared machine it drifts
+
+    @property
+    def of_bandwidth(self) -> float:
+        return 1e-3 * self.weight_bytes / self.microseconds / self.read_gb_per_s
 
 
 def _gops(timings: Sequence[Timing]) -> float:
@@ -56,12 +62,11 @@ def summarise(
     for contender in (contender for contender in field if contender.name not in peers):
         for m in sorted({timing.m for timing in timings}):
             own = _select(timings, contender.name, m)
-            gb_per_s = geometric_mean(1e-3 * t.weight_bytes / t.microseconds for t in own)
             summary.append(
                 {
                     "name": contender.name,
                     "m": m,
-                    "of_bandwidth": gb_per_s / ceilings.read_gb_per_s,
+                    "of_bandwidth": geometric_mean(timing.of_bandwidth for timing in own),
                     "of_peak": _gops(own) / ceilings.peak(contender.rounds_activations),
                     "speedups": {p: _gops(own) / _gops(_select(timings, p, m)) for p in peers},
                 }
@@ -87,7 +92,7 @@ def describe(report: dict[str, Any]) -> str:
         ratios.append([line["name"], str(line["m"]), *shares, *speedups])
     return (
         f"{report['processor']}, {report['threads']} threads, {ceilings['isa']}; {versions}\n"
-        f"Ceilings: reading {ceilings['read_gb_per_s']:.1f} GB/s; GOP/s in {peaks}\n\n"
+        f"Ceilings: reading up to {ceilings['read_gb_per_s']:.1f} GB/s; GOP/s in {peaks}\n\n"
         f"Microseconds per call\n{format_table(times)}\n\n"
         f"Geometric means over the shapes\n{format_table(ratios)}"
     )
