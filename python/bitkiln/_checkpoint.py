@@ -6,6 +6,7 @@ import os
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
+from bitkiln._errors import naming
 from bitkiln._native import Handle, function, library, to_c_text
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _read = function(
     c_int64,
     c_int64,
     c_int32,
+    ctypes.POINTER(c_int64),
     result=c_void_p,
 )
 _tensor_names = function("bitkiln_private_checkpoint_tensor_names", c_void_p, c_char_p, _Visit)
@@ -77,13 +79,21 @@ class Checkpoint:
         return f"bitkiln.Checkpoint({self._path!r})"
 
     def _read(
-        self, module: str, in_features: int = 0, out_features: int = 0, without_codes: bool = False
+        self,
+        module: str,
+        in_features: int = 0,
+        out_features: int = 0,
+        without_codes: bool = False,
+        cut: tuple[int, int, int] | None = None,
     ) -> Weight:
-        """A size of 0 is whatever the checkpoint says."""
+        """A size of 0 is whatever the checkpoint says. `cut` is a shard's dim, start and stop."""
         from bitkiln._weight import Weight
 
-        name = to_c_text(module)
-        return Weight(_read(self._handle, name, in_features, out_features, without_codes))
+        name, shard = to_c_text(module), cut and (c_int64 * 3)(*cut)
+        with naming(module):
+            return Weight(
+                _read(self._handle, name, in_features, out_features, without_codes, shard)
+            )
 
     def _is_quantized(self, module: str) -> bool:
         return module in self._quantized

@@ -104,6 +104,14 @@ class Weight(Handle):
         pointers = (c_void_p * len(parts))(*(part._as_parameter_ for part in parts))
         return Weight(_concat(pointers, len(parts)))
 
+    @staticmethod
+    def fused_if_possible(parts: list[Weight]) -> list[Weight]:
+        """Their concatenation; or the parts, if they differ in settings or in their transforms."""
+        try:
+            return [Weight.concat(parts)] if len(parts) > 1 else parts
+        except Error:
+            return parts
+
     def saved(self) -> torch.Tensor:
         """The versioned bytes that state dicts and pickles hold."""
         results: list[torch.Tensor] = []

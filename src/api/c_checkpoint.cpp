@@ -36,13 +36,14 @@ bitkiln_private_checkpoint_config(const bitkiln_checkpoint* checkpoint, const ch
 }
 
 // Reads a module that must have the given size. Without codes, they are zeros that take no memory
-// until they are touched.
+// until they are touched. `cut` is null, or the dim, start and stop of a shard.
 BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_read(
     const bitkiln_checkpoint* checkpoint, const char* module, int64_t in_features,
-    int64_t out_features, int32_t without_codes, bitkiln_weight** weight) {
+    int64_t out_features, int32_t without_codes, const int64_t* cut, bitkiln_weight** weight) {
   return guard([&] {
-    Weight read = checkpoint->value.read(module, own_threads(),
-                                         {in_features, out_features, without_codes != 0});
+    ReadOptions options{in_features, out_features, without_codes != 0};
+    if (cut != nullptr) options.cut = Cut{static_cast<int>(cut[0]), cut[1], cut[2]};
+    Weight read = checkpoint->value.read(module, own_threads(), options);
     Tensor& words = read.codes.words;
     if (without_codes) words = Tensor::zeros(words.dtype(), words.shape());
     return_weight(std::move(read), weight);

@@ -11,7 +11,14 @@ namespace bitkiln {
 
 // Outputs (dim 0) or inputs (dim 1) [start, stop). A cut of the inputs leaves the bias with the
 // shard that starts at 0. If a transform forbids the cut, the Error names the cuts that work.
+// Codes that are an outline stay one.
 Weight shard(const Weight& weight, int dim, int64_t start, int64_t stop, const Threads& threads);
+
+// Channels (dim 0) or columns (dim 1) [begin, end), unchecked.
+Codes shard(Codes codes, int dim, int64_t begin, int64_t end, const Threads& threads);
+
+// Entries [begin, end) of axis 0 or 1. An absent tensor stays absent, and an outline an outline.
+Tensor sliced(const Tensor& tensor, size_t axis, int64_t begin, int64_t end);
 
 // One weight with the outputs of each part in turn. If the parts do not treat their inputs alike,
 // the Error names the part and the difference.

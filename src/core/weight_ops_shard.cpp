@@ -2,6 +2,7 @@
 #include <cstring>
 #include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/arithmetic.hpp"
@@ -52,21 +53,6 @@ void check_cut(const Grain& grain, int dim, int64_t start, int64_t stop, int64_t
     fail("cannot cut the {} at {}: {} each {} of them; cut at a multiple of {}, such as {} or {}",
          what, cut, grain.cause, grain.size, grain.size, below, std::min(below + grain.size, size));
   }
-}
-
-// Entries [begin, end) of an axis. An absent tensor stays so.
-Tensor sliced(const Tensor& tensor, size_t axis, int64_t begin, int64_t end) {
-  if (!tensor || (begin == 0 && end == tensor.dim(axis))) return tensor;
-  Shape shape = tensor.shape();
-  shape[axis] = end - begin;
-  Tensor result = Tensor::zeros(tensor.dtype(), shape);
-  const int64_t rows = axis == 0 ? 1 : tensor.dim(0);
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t entry = tensor.bytes() / rows / tensor.dim(axis);
-    std::memcpy(result.mutable_data() + row * (end - begin) * entry,
-                tensor.data() + (row * tensor.dim(axis) + begin) * entry, (end - begin) * entry);
-  }
-  return result;
 }
 
 ScaleTable channels_of(const ScaleTable& table, int64_t begin, int64_t end) {
@@ -143,7 +129,9 @@ Codes columns_of(const Codes& codes, const std::vector<int32_t>& columns, const 
     first_column += run.columns;
     first_bit += 32 * run.words();
   }
-  result.words = Tensor::zeros(DType::kU32, {codes.channels, result.row_words()});
+  result.words = Tensor::outline(DType::kU32, {codes.channels, result.row_words()});
+  if (codes.words.data() == nullptr) return result;
+  result.words = Tensor::zeros(DType::kU32, result.words.shape());
   threads.for_ranges(codes.channels, kChannelsPerTask, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const uint32_t* source = codes.words.data<uint32_t>() + row * codes.words.dim(1);
@@ -220,6 +208,34 @@ Weight shard_inputs(Weight weight, int64_t start, int64_t stop, int64_t end,
 }
 
 }  // namespace
+
+Tensor sliced(const Tensor& tensor, size_t axis, int64_t begin, int64_t end) {
+  if (!tensor || (begin == 0 && end == tensor.dim(axis))) return tensor;
+  Shape shape = tensor.shape();
+  shape[axis] = end - begin;
+  if (tensor.data() == nullptr) return Tensor::outline(tensor.dtype(), shape);
+  Tensor result = Tensor::zeros(tensor.dtype(), shape);
+  const int64_t rows = axis == 0 ? 1 : tensor.dim(0);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t entry = tensor.bytes() / rows / tensor.dim(axis);
+    std::memcpy(result.mutable_data() + row * (end - begin) * entry,
+                tensor.data() + (row * tensor.dim(axis) + begin) * entry, (end - begin) * entry);
+  }
+  return result;
+}
+
+Codes shard(Codes codes, int dim, int64_t begin, int64_t end, const Threads& threads) {
+  if (dim == 0) {
+    codes.channels = end - begin;
+    codes.words = sliced(codes.words, 0, begin, end);
+    return codes;
+  }
+  if (begin == 0 && end == codes.columns()) return codes;
+  if (is_trellis(codes.element)) return tile_columns_of(std::move(codes), begin, end);
+  std::vector<int32_t> columns(end - begin);
+  std::iota(columns.begin(), columns.end(), static_cast<int32_t>(begin));
+  return columns_of(codes, columns, threads);
+}
 
 Weight shard(const Weight& weight, int dim, int64_t start, int64_t stop, const Threads& threads) {
   if (dim != 0 && dim != 1) fail("dim is {}; expected 0 for the outputs or 1 for the inputs", dim);

@@ -10,6 +10,7 @@ bitkiln_component(formats
     pattern.cpp
     planes.cpp
     read.cpp
+    read_shard.cpp
     readers/awq_gemm.cpp
     readers/awq_gemv.cpp
     readers/compressed_tensors.cpp

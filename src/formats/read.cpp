@@ -1,6 +1,7 @@
 #include "formats/read.hpp"
 
 #include "formats/config_rules.hpp"
+#include "formats/read_shard.hpp"
 #include "formats/readers/module.hpp"
 
 namespace bitkiln {
@@ -75,13 +76,13 @@ Weight read(const Module& module, const Threads& threads) {
 
   Codes& codes = weight.codes;
   const Shape shape{codes.channels, codes.row_words()};
-  const bool outline = module.options.without_codes;
+  const bool outline = module.options.without_codes || module.options.cut;
   // Zeros that nothing writes take no memory.
   codes.words =
       outline ? Tensor::zeros(DType::kU32, shape) : reader.read_codes(module, codes, threads);
   validate(weight);
   if (outline) codes.words = Tensor::outline(DType::kU32, shape);
-  return weight;
+  return module.options.cut ? read_shard(reader, module, std::move(weight), threads) : weight;
 }
 
 template <class Step>

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,13 @@ namespace bitkiln {
 // Keyed by the name within the module: "qweight", "scales", "bias".
 using TensorMap = std::map<std::string, Tensor, std::less<>>;
 
+// The arguments of shard().
+struct Cut {
+  int dim = 0;
+  int64_t start = 0;
+  int64_t stop = 0;
+};
+
 struct ReadOptions {
   // The layer's true size, or 0 if the caller does not know it. A format that pads its layers
   // (EXL2, EXL3) is cut to this size; any other must have it already.
@@ -25,6 +33,9 @@ struct ReadOptions {
 
   // Leaves Codes::words an outline and its bytes unread, which is enough for blueprint_of().
   bool without_codes = false;
+
+  // Gives that shard of the weight, and leaves the codes of the rest unread.
+  std::optional<Cut> cut = std::nullopt;
 };
 
 // What the tensors' types and shapes tell of a module.

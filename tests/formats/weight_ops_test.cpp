@@ -1,5 +1,8 @@
 #include "core/weight_ops.hpp"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <random>
 
@@ -85,6 +88,25 @@ TEST_P(EveryFormat, ShardsMakeUpTheWhole) {
   }
 }
 
+TEST_P(EveryFormat, ReadingAShardEqualsCuttingTheWhole) {
+  const LayerVector vector = load_layer_vector(GetParam());
+  const Weight whole = read_layer(vector.tensors, vector.config);
+  std::mt19937_64 random(5);
+  for (int trial = 0; trial < 8; ++trial) {
+    const int dim = trial % 2;
+    const std::vector<int64_t> cuts = random_cuts(whole, dim, random);
+    for (size_t i = 0; i + 1 < cuts.size(); ++i) {
+      SCOPED_TRACE(text("dim {}, {} to {}", dim, cuts[i], cuts[i + 1]));
+      const Cut cut{dim, cuts[i], cuts[i + 1]};
+      Weight expected = shard(whole, dim, cut.start, cut.stop, one_thread());
+      EXPECT_TRUE(read_layer(vector.tensors, vector.config, {.cut = cut}) == expected);
+      expected.codes.words = Tensor::outline(DType::kU32, expected.codes.words.shape());
+      EXPECT_TRUE(read_layer(vector.tensors, vector.config, {.without_codes = true, .cut = cut}) ==
+                  expected);
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Layers, EveryFormat, ::testing::ValuesIn(layer_vectors()),
                          [](const auto& vector) { return test_name_of(vector.param); });
 
@@ -112,11 +134,39 @@ TEST(Shard, CutsInsideAGroup) {
   EXPECT_EQ(shard(weight, 1, 3696, 7392, one_thread()).groups, 30);
 }
 
+TEST(Shard, LeavesTheOtherCodesUnread) {
+  // A row of qweight is two pages here, and all but those of one shard are unreadable.
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const int64_t channels = page / 2;
+  constexpr int64_t kRows = 64;
+  const auto read_only = [&](const Cut& cut, const auto& is_needed) {
+    auto* memory = static_cast<std::byte*>(
+        mmap(nullptr, kRows * 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    for (int64_t i = 0; i < 2 * kRows; ++i) {
+      if (is_needed(i / 2, i % 2)) mprotect(memory + i * page, page, PROT_READ);
+    }
+    const TensorMap tensors{{"qweight", Tensor::view(DType::kI32, {kRows, channels}, memory)},
+                            {"qzeros", filled(DType::kI32, {4, channels / 8}, 0x77777777)},
+                            {"scales", filled(DType::kF16, {4, channels}, 0x3C00)}};
+    const Tensor dense = dense_of(read_layer(tensors, R"({"quant_method": "gptq"})", {.cut = cut}));
+    munmap(memory, kRows * 2 * page);
+    return dense;
+  };
+  const Tensor minus_eight = filled(DType::kF32, {channels, 200}, 0xC1000000);
+  EXPECT_TRUE(read_only({1, 150, 350},
+                        [](int64_t row, int64_t) { return row >= 16 && row < 48; }) == minus_eight);
+  EXPECT_EQ(read_only({0, channels / 2, channels}, [](int64_t, int64_t half) { return half == 1; })
+                .shape(),
+            (Shape{channels / 2, 512}));
+}
+
 TEST(Shard, KeepsThePaddingThatATransformNeeds) {
   const LayerVector vector = load_layer_vector("exl3-cpu/b3_mcg");
   const Weight weight =
       read_layer(vector.tensors, vector.config, {.in_features = 200, .out_features = 100});
   expect_input_shards_add_up(weight, {0, 128, 200});
+  EXPECT_TRUE(read_layer(vector.tensors, vector.config, {200, 100, false, Cut{1, 128, 200}}) ==
+              shard(weight, 1, 128, 200, one_thread()));
   EXPECT_TRUE(refuses<Error>([&] { concat(std::vector{weight, weight}); }, {"layer 0", "padded"}));
 }
 

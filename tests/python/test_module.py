@@ -134,6 +134,16 @@ def test_cuts_with_act_order(device):
     assert_matches(sum_of_shards(stored.layer(device), x, [0, 256, 512]).half(), stored.expected(x))
 
 
+def test_halves_of_act_order_tensors_with_the_whole_tables(device):
+    stored = gptq(512, 64, act_order=True)
+    x, total = activations(3, 512, device=device), 0
+    for half in range(2):
+        tensors = {name: stored.tensors[name].chunk(2)[half] for name in ("qweight", "g_idx")}
+        layer = bitkiln.Linear.from_tensors(stored.tensors | tensors, stored.config, device=device)
+        total += layer(x.chunk(2, 1)[half]).double()
+    assert_matches(total.half(), stored.expected(x))
+
+
 @pytest.mark.parametrize("name", layer_vector_names())
 @pytest.mark.parametrize("dim", [0, 1])
 def test_shards_of_every_format_make_the_whole(name, dim):

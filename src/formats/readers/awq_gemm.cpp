@@ -95,12 +95,14 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"qweight", 1}; }
+
 Tensor read_codes(const Module& module, const Codes& /*codes*/, const Threads& threads) {
   return by_channel(module.load("qweight"), threads);
 }
 
 }  // namespace
 
-const Reader kAwqGemmReader{summarize, read_tables, read_codes};
+const Reader kAwqGemmReader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

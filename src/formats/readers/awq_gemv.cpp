@@ -38,6 +38,8 @@ Weight read_gemv_tables(const Module& module, const ModuleSummary& summary,
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"qweight", 0}; }
+
 Tensor read_gemv_codes(const Module& module, const Codes& codes, const Threads& threads) {
   return word_rows(module.load("qweight"), 4 * codes.columns(), threads);
 }
@@ -121,7 +123,7 @@ Tensor read_fast_codes(const Module& module, const Codes& codes, const Threads& 
 
 }  // namespace
 
-const Reader kAwqGemvReader{summarize_gemv, read_gemv_tables, read_gemv_codes};
-const Reader kAwqGemvFastReader{summarize_fast, read_fast_tables, read_fast_codes};
+const Reader kAwqGemvReader{summarize_gemv, read_gemv_tables, find_codes, read_gemv_codes};
+const Reader kAwqGemvFastReader{summarize_fast, read_fast_tables, find_codes, read_fast_codes};
 
 }  // namespace bitkiln

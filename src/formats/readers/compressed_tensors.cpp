@@ -243,6 +243,12 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& module) {
+  const Storage storage = storage_of(module);
+  return {storage == Storage::kBytes || storage == Storage::kFloat8 ? "weight" : "weight_packed",
+          0};
+}
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   const int bits = module.settings.bits;
   const int64_t columns = codes.columns();
@@ -252,7 +258,7 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
     return bits == 8 ? word_rows(fields, 8 * columns, threads)
                      : packed_fields(fields, bits, threads);
   }
-  const Tensor stored = module.load(storage == Storage::kFloat8 ? "weight" : "weight_packed");
+  const Tensor stored = module.load(find_codes(module).tensor);
   if (storage == Storage::kPackedIntegers && !codes_straddle(module, columns)) {
     return without_spare_bits(stored, bits, columns, threads);
   }
@@ -261,6 +267,6 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kCompressedTensorsReader{summarize, read_tables, read_codes};
+const Reader kCompressedTensorsReader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

@@ -124,12 +124,14 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"q_weight", 1}; }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   return word_rows(transposed(module.load("q_weight"), threads), 32 * codes.row_words(), threads);
 }
 
 }  // namespace
 
-const Reader kExl2Reader{summarize, read_tables, read_codes, /*pads_features=*/true};
+const Reader kExl2Reader{summarize, read_tables, find_codes, read_codes, /*pads_features=*/true};
 
 }  // namespace bitkiln

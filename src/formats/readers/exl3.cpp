@@ -80,6 +80,8 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"trellis", 1}; }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   return transposed(module.load("trellis"), threads)
       .reinterpret(DType::kU32, {codes.channels, codes.row_words()});
@@ -87,6 +89,6 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kExl3Reader{summarize, read_tables, read_codes, /*pads_features=*/true};
+const Reader kExl3Reader{summarize, read_tables, find_codes, read_codes, /*pads_features=*/true};
 
 }  // namespace bitkiln

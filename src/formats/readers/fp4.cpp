@@ -64,14 +64,17 @@ Weight read_mxfp4_tables(const Module& module, const ModuleSummary& summary,
   return weight;
 }
 
+CodePlace find_codes(const Module& module) {
+  return {is_in_blocks(module) ? "weight_blocks" : "weight", 0};
+}
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
-  return word_rows(module.load(is_in_blocks(module) ? "weight_blocks" : "weight"),
-                   4 * codes.columns(), threads);
+  return word_rows(module.load(find_codes(module).tensor), 4 * codes.columns(), threads);
 }
 
 }  // namespace
 
-const Reader kNvfp4Reader{summarize_nvfp4, read_nvfp4_tables, read_codes};
-const Reader kMxfp4Reader{summarize_mxfp4, read_mxfp4_tables, read_codes};
+const Reader kNvfp4Reader{summarize_nvfp4, read_nvfp4_tables, find_codes, read_codes};
+const Reader kMxfp4Reader{summarize_mxfp4, read_mxfp4_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

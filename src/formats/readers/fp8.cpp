@@ -82,12 +82,14 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"weight", 0}; }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   return word_rows(module.load("weight"), 8 * codes.columns(), threads);
 }
 
 }  // namespace
 
-const Reader kFp8Reader{summarize, read_tables, read_codes};
+const Reader kFp8Reader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

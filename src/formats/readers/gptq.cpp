@@ -155,6 +155,8 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"qweight", 1}; }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   const int bits = module.settings.bits;
   const Tensor words =
@@ -164,6 +166,6 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kGptqReader{summarize, read_tables, read_codes};
+const Reader kGptqReader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

@@ -51,12 +51,21 @@ template <class... Args>
   fail<FormatError>(pattern, std::forward<Args>(args)...);
 }
 
+// The tensor that holds the codes. One of its first two axes follows the outputs, in order, and the
+// other the inputs.
+struct CodePlace {
+  std::string_view tensor;
+  size_t channel_axis;
+};
+
 // One checkpoint format. Each step may rely on what the steps before it have checked.
 struct Reader {
   // Checks types and shapes. The features are those stored, padding included.
   ModuleSummary (*summarize)(const Module& module);
   // Everything but the bias and Codes::words.
   Weight (*read_tables)(const Module& module, const ModuleSummary& summary, const Threads& threads);
+  CodePlace (*find_codes)(const Module& module);
+  // For a shard, that tensor and `codes` are narrower than the layer, and nothing else is.
   Tensor (*read_codes)(const Module& module, const Codes& codes, const Threads& threads);
   bool pads_features = false;
 };

@@ -33,12 +33,14 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   return weight;
 }
 
+CodePlace find_codes(const Module& module) { return kAwqGemmReader.find_codes(module); }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   return kAwqGemmReader.read_codes(module, codes, threads);
 }
 
 }  // namespace
 
-const Reader kParoQuantReader{summarize, read_tables, read_codes};
+const Reader kParoQuantReader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

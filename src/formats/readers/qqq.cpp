@@ -100,10 +100,13 @@ void read_tile(const uint32_t* tile, uint32_t* out, int64_t row_words) {
   }
 }
 
+CodePlace find_codes(const Module& /*module*/) { return {"B", 1}; }
+
 Tensor read_codes(const Module& module, const Codes& codes, const Threads& threads) {
   const Tensor stored = module.load("B");
   const int64_t row_words = codes.row_words();
-  const auto read = is_per_channel(summarize(module)) ? read_tile<true> : read_tile<false>;
+  const bool has_groups = module.has("s_group") && module.outline("s_group").size() != 0;
+  const auto read = has_groups ? read_tile<false> : read_tile<true>;
   Tensor words = Tensor::zeros(DType::kU32, {codes.channels, row_words});
   threads.for_each(codes.channels / 64, [&](int64_t block) {
     for (int64_t row = 0; row < stored.dim(0); ++row) {
@@ -116,6 +119,6 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kQqqReader{summarize, read_tables, read_codes};
+const Reader kQqqReader{summarize, read_tables, find_codes, read_codes};
 
 }  // namespace bitkiln

@@ -40,9 +40,11 @@ class Source:
         """Its name in a checkpoint that is saved."""
         return self.name if self.is_tied else self.stored
 
-    def whole(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:
+    def weight(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:
+        """This process's share, with the bias that the checkpoint has."""
         if self.rounding is None:
-            return checkpoint._read(self.stored, self.shape[1], self.shape[0], without_codes)
+            out_features, in_features = self.shape
+            return checkpoint._read(self.stored, in_features, out_features, without_codes, self.cut)
         dense = checkpoint._tensor(f"{self.stored}.weight")
         dense = dense.t() if self.is_transposed else dense
         with naming(self.stored):
@@ -50,17 +52,18 @@ class Source:
                 raise FormatError(f"the weight is {tuple(dense.shape)}, but must be {self.shape}")
             bias = checkpoint._tensor(f"{self.stored}.bias") if self.has_bias else None
             scheme = self.rounding.bits, self.rounding.group_size, self.rounding.symmetric
-            return Weight.from_float(dense, bias, *scheme)
+            whole = Weight.from_float(dense, bias, *scheme)
+            return whole if self.cut is None else whole.shard(*self.cut)
 
     def read(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:
-        weight = self.whole(checkpoint, without_codes)
+        weight = self.weight(checkpoint, without_codes)
         bias = weight.bias()
-        if bias is None and self.has_bias:
+        is_with_another_rank = self.cut is not None and self.cut[0] == 1 and self.cut[1] > 0
+        if bias is None and self.has_bias and not is_with_another_rank:
             raise FormatError(f"the checkpoint has no tensor {self.stored}.bias")
         if bias is not None and not self.has_bias and not bias.any():
-            weight = weight.with_bias(None)  # AutoGPTQ stores zeros for a layer without one
-        with naming(self.stored):
-            return weight if self.cut is None else weight.shard(*self.cut)
+            return weight.with_bias(None)  # AutoGPTQ stores zeros for a layer without one
+        return weight
 
     def estimated_bytes(self, checkpoint: Checkpoint) -> int:
         if self.rounding is None:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bitkiln._checkpoint import Checkpoint
-from bitkiln._errors import Error, FormatError
+from bitkiln._errors import FormatError
 from bitkiln._experts import Experts
 from bitkiln._fusion import fuse
 from bitkiln._layout import Options
@@ -50,14 +50,6 @@ class Unit(abc.ABC):
         """A weight of each layout that build() would pack, without reading any codes."""
 
 
-def _concatenation(weights: list[Weight]) -> Weight | None:
-    """None if the parts differ in their settings, or in what they do to their input."""
-    try:
-        return Weight.concat(weights) if len(weights) > 1 else None
-    except Error:
-        return None
-
-
 class LinearUnit(Unit):
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
@@ -68,13 +60,13 @@ class LinearUnit(Unit):
     def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
         weights = {source.name: source.read(checkpoint) for source in self.sources}
         device, options, dtype, offload = vars(placement).values()
-        if (whole := _concatenation(list(weights.values()))) is not None:
-            return list(fuse(whole, weights, device, options, dtype, offload))
+        if len(fused := Weight.fused_if_possible(list(weights.values()))) < len(weights):
+            return list(fuse(fused[0], weights, device, options, dtype, offload))
         return [Linear._of(w, device, options, name, dtype, offload) for name, w in weights.items()]
 
     def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
         weights = [source.read(checkpoint, without_codes=True) for source in self.sources]
-        return weights if (whole := _concatenation(weights)) is None else [whole]
+        return Weight.fused_if_possible(weights)
 
 
 class ExpertsUnit(Unit):
@@ -136,7 +128,8 @@ class ExpertsUnit(Unit):
         roles = self._inner_roles
         is_rounded = self.sources[0].rounding is not None
         pairs = (self._parts(checkpoint, index, roles, True) for index in range(self._count))
-        if len(roles) == 1 or is_rounded or all(map(_concatenation, pairs)):
+        can_be_joined = (len(Weight.fused_if_possible(pair)) == 1 for pair in pairs)
+        if len(roles) == 1 or is_rounded or all(can_be_joined):
             return [roles, ("down_proj",)]
         return [(role,) for role in (*roles, "down_proj")]
 
