@@ -47,7 +47,9 @@ _prepare = function("bitkiln_private_layout_prepare", c_int64, c_int32, c_int32,
 _explain = function(
     "bitkiln_private_layout_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
 )
-_warm = function("bitkiln_private_layout_warm", c_int64, c_int32, c_char_p, result=_WarmCounts)
+_warm = function(
+    "bitkiln_private_layout_warm", c_int64, c_int32, c_char_p, c_int32, result=_WarmCounts
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Layout:
     def explain(self, rows: int, dtype: torch.dtype, device: torch.device) -> str:
         return str(_explain(self.id, rows, dtype_code(dtype), device.index or 0))
 
-    def warm(self, dtype: torch.dtype, arch: str) -> tuple[int, int]:
+    def warm(self, dtype: torch.dtype, arch: str, routed: bool) -> tuple[int, int]:
         """Fills the cache for `arch`; returns the numbers of kernels compiled and found."""
-        counts = _warm(self.id, dtype_code(dtype), arch)
+        counts = _warm(self.id, dtype_code(dtype), arch, int(routed))
         return counts.compiled, counts.cached

@@ -68,11 +68,11 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_explain(int64_t id, int64_
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_warm(int64_t id, bitkiln_dtype dtype,
-                                                           const char* arch,
+                                                           const char* arch, int32_t routed,
                                                            cuda::WarmCounts* counts) {
   return guard([&] {
     const Layout& layout = *bitkiln_private_find_layout(id);
     layout.check_activations(dtype_of(dtype));
-    *counts = cuda::warm(layout.blueprint, layout.options, dtype_of(dtype), arch);
+    *counts = cuda::warm(layout.blueprint, layout.options, dtype_of(dtype), arch, routed != 0);
   });
 }

@@ -111,7 +111,7 @@ std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOpt
 }
 
 WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
-                const std::string& arch) {
+                const std::string& arch, bool routed) {
   std::vector<Device> models = usual_devices(arch);
   const Device target = models.front();
   for (int i = 0; i < device_count(); ++i) {
@@ -120,7 +120,7 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
   const CudaBackend backend(blueprint, options);
   std::vector<KernelSource> sources;
   for (const Device& model : models) {
-    for (KernelSource& source : backend.program_on(model, dtype)->sources(false)) {
+    for (KernelSource& source : backend.program_on(model, dtype)->sources(routed)) {
       if (std::ranges::count(sources, source.text, &KernelSource::text) == 0) {
         sources.push_back(std::move(source));
       }

@@ -18,9 +18,9 @@ struct WarmCounts {
   int cached = 0;
 };
 
-// Fills the cache with all that prepare() would load on the usual GPUs of `arch` ("sm_90a").
-// Needs no GPU.
+// Fills the cache with all that prepare(), or else prepare_routed(), would load on the usual GPUs
+// of `arch` ("sm_90a"). Needs no GPU.
 WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
-                const std::string& arch);
+                const std::string& arch, bool routed);
 
 }  // namespace bitkiln::cuda

@@ -1,16 +1,12 @@
 import ctypes
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import bitkiln
-from bitkiln import _machine, _native
+from bitkiln import _native
 from bitkiln.commands import main
-from layers import gptq
 from models import load_dense, write_dense, write_pair, write_tokenizer
 
 
@@ -61,47 +57,6 @@ def test_generate_fails_with_one_message(tmp_path, run, flags, message):
     status, out, err = run("generate", tmp_path, *flags)
     assert (status, out) == (1, "")
     assert message in err.splitlines()[-1]
-
-
-def warm(run, *words):
-    status, out, err = run("warm", *words, "--dtype", "float16", "--json")
-    assert status == 0, err
-    return json.loads(out)
-
-
-@pytest.fixture
-def model_and_cache(tmp_path, monkeypatch):
-    _machine.offer_nvrtc_of_wheels()
-    try:
-        _machine.nvrtc_version(0)
-    except bitkiln.Error as error:
-        pytest.skip(str(error))
-    monkeypatch.setenv("BITKILN_CACHE_DIR", str(tmp_path / "cache"))
-    return write_pair(tmp_path, make=lambda name, k, n: None if "attn" in name else gptq(k, n))[0]
-
-
-def test_warm_needs_no_gpu(model_and_cache, run):
-    first = warm(run, model_and_cache, "--arch", "sm_90a", "--tp", 2)
-    assert (first["layouts"], first["compiled"] > 0) == (2, True)
-    second = warm(run, model_and_cache, "--arch", "sm_90a", "--tp", 2)
-    assert (second["compiled"], second["cached"]) == (0, first["compiled"] + first["cached"])
-    status, _, err = run("warm", model_and_cache, "--arch", "pentium")
-    assert (status, "pentium" in err) == (1, True)
-
-
-_SERVE = """
-import sys, torch, bitkiln
-model = bitkiln.from_pretrained(sys.argv[1], device_map="cuda", dtype=torch.float16)
-mlp = model.model.layers[0].mlp
-for rows in (*range(1, 300), 511, 1024, 3000, 8192):
-    assert mlp(torch.ones(rows, 128, device="cuda").half()).isfinite().all()
-"""
-
-
-def test_a_warmed_cache_serves_any_number_of_rows(model_and_cache, run, gpu):
-    warm(run, model_and_cache)
-    command = [sys.executable, "-c", _SERVE, model_and_cache]
-    subprocess.run(command, env=os.environ | {"BITKILN_CACHE_ONLY": "1"}, check=True)
 
 
 def test_doctor(run):

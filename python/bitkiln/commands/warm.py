@@ -1,4 +1,5 @@
 import argparse
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,15 +45,16 @@ def run(arguments: argparse.Namespace) -> None:
     options = Options(arguments.activations, arguments.batch_invariant)
     request = Request(options, arguments.fuse, rounding, ranks=arguments.tp)
     outlines = tqdm(model_outlines(checkpoint, request), "Reading layers", disable=None)
-    layouts = {Layout.of(weight, "cuda", options) for weight in outlines}
+    layouts = {(Layout.of(weight, "cuda", options), routed) for weight, routed in outlines}
 
     dtypes = sorted(set(arguments.dtype or _GPU_DTYPES))
     jobs = [
-        (one, getattr(torch, d), arch) for one in layouts for d in dtypes for arch in architectures
+        (layout, getattr(torch, dtype), arch, routed)
+        for (layout, routed), dtype, arch in itertools.product(layouts, dtypes, architectures)
     ]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        results = pool.map(lambda job: job[0].warm(*job[1:]), jobs)
+        results = pool.map(lambda job: Layout.warm(*job), jobs)
         counts = list(tqdm(results, "Compiling", len(jobs), disable=None))
     finally:
         pool.shutdown(cancel_futures=True)

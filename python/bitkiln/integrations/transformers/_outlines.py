@@ -12,10 +12,14 @@ from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._entry import model_class, read_config
 from bitkiln.integrations.transformers._quantizer import plan
 from bitkiln.integrations.transformers._request import Request
+from bitkiln.integrations.transformers._units import ExpertsUnit
 
 
-def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[Weight]:
-    """The weights of every rank, with zeros for the codes of those that are quantized already."""
+def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[tuple[Weight, bool]]:
+    """The weights of every rank, and whether each is an expert.
+
+    Those that are quantized already have zeros for codes.
+    """
     path = Path(checkpoint._path)
     directory = path if path.is_dir() else path.parent
     try:
@@ -24,11 +28,13 @@ def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[Weight]
         # Layers that are no model of Transformers can only be used one by one.
         if request.ranks > 1 or request.rounding is not None:
             raise
-        yield from (checkpoint._read(name, without_codes=True) for name in checkpoint.modules)
+        for name in checkpoint.modules:
+            yield checkpoint._read(name, without_codes=True), False
         return
     chosen = model_class(config)
     with torch.device("meta"):
         model = chosen.from_config(config) if hasattr(chosen, "from_config") else chosen(config)
     for rank in range(request.ranks):
         for unit in plan(model, checkpoint, dataclasses.replace(request, rank=rank)):
-            yield from unit.outlines(checkpoint)
+            for weight in unit.outlines(checkpoint):
+                yield weight, isinstance(unit, ExpertsUnit)

@@ -27,7 +27,7 @@ from bitkiln.integrations.transformers import _parallel, _saving
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._request import Request
 from bitkiln.integrations.transformers._sources import Source, find_sources
-from bitkiln.integrations.transformers._units import Placement, Unit, make_units
+from bitkiln.integrations.transformers._units import ExpertsUnit, Placement, Unit, make_units
 
 _METHOD = "bitkiln"
 # Parts of reading and packing a layer use one thread, so several layers are in flight at once.
@@ -120,7 +120,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         except Error:
             weight = self._units[0].outlines(self.checkpoint)[0]
             layout = Layout.of(weight, "cuda", self.request.options)
-            layout.prepare(self._dtype, usable_device("cuda"))
+            routed = isinstance(self._units[0], ExpertsUnit)
+            layout.prepare(self._dtype, usable_device("cuda"), routed)
 
     def _review_keys(self, adjust: Any, report: Any) -> None:
         model = self._model
