@@ -46,6 +46,12 @@ int slot_multiple(int32_t device_type) {
   fail("layers run on a CPU or a CUDA GPU, not on a device of type {}", device_type);
 }
 
+// Rounded activations have kernels only for regular units.
+int ragged_grain(int32_t device_type, const LayerOptions& options) {
+  if (options.activations != Activations::kExact) return 0;
+  return device_type == BITKILN_CUDA ? cuda::kRaggedGrain : cpu::kRaggedGrain;
+}
+
 int64_t id_of(const std::string& key, int32_t device_type, const LayerOptions& options) {
   const std::string identity =
       text("{} {} {} {}", device_type, static_cast<int>(options.activations),
@@ -74,7 +80,8 @@ std::string Layout::explain(int64_t rows, DType dtype, int device) const {
 }
 
 const Layout& layout_for(const Weight& weight, int32_t device_type, const LayerOptions& options) {
-  Blueprint blueprint = blueprint_of(weight, slot_multiple(device_type));
+  Blueprint blueprint =
+      blueprint_of(weight, slot_multiple(device_type), ragged_grain(device_type, options));
   const std::string key = blueprint.key();
   const int64_t id = id_of(key, device_type, options);
   const Layout* layout = registry().find(id);
@@ -101,7 +108,8 @@ const Layout* bitkiln_private_find_layout(int64_t id) {
 void pack(const Layout& layout, const Weight& weight, std::span<std::byte> packed,
           const Threads& threads) {
   check_host_memory(layout, packed);
-  const Lowered lowered = lower(weight, slot_multiple(layout.device_type), threads);
+  const Lowered lowered = lower(weight, slot_multiple(layout.device_type), threads,
+                                ragged_grain(layout.device_type, layout.options));
   if (lowered.blueprint.key() != layout.blueprint.key()) {
     fail("a weight cannot be packed in another weight's layout");
   }

@@ -6,6 +6,7 @@ bitkiln_component(core
     hadamard_matrices.cpp
     lowering.cpp
     matrix.cpp
+    ragged_blocks.cpp
     reference.cpp
     reference_decoder.cpp
     tensor.cpp

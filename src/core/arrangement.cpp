@@ -4,30 +4,123 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "core/ragged_blocks.hpp"
 
 namespace bitkiln {
 namespace {
 
-int64_t padded_slots(const std::vector<int64_t>& group_sizes, int unit, int slot_multiple) {
-  int64_t slots = 0;
-  for (const int64_t size : group_sizes) slots += round_up(size, unit);
-  return round_up(slots, slot_multiple);
+// The columns of one run that are in one group.
+struct Group {
+  int32_t number;
+  std::vector<int32_t> columns;
+};
+using Groups = std::vector<Group>;
+
+std::vector<Groups> groups_by_run(const Weight& weight) {
+  const auto group_of = [&](int32_t column) { return weight.group_of.data<int32_t>()[column]; };
+  std::vector<Groups> runs;
+  int32_t first_column = 0;
+  for (const CodeRun& run : weight.codes.runs) {
+    std::vector<int32_t> sorted(run.columns);
+    std::iota(sorted.begin(), sorted.end(), first_column);
+    std::ranges::stable_sort(sorted, {}, group_of);
+    Groups& groups = runs.emplace_back();
+    for (const int32_t column : sorted) {
+      if (groups.empty() || groups.back().number != group_of(column)) {
+        groups.push_back({group_of(column), {}});
+      }
+      groups.back().columns.push_back(column);
+    }
+    first_column += static_cast<int32_t>(run.columns);
+  }
+  return runs;
 }
 
-// The unit that makes a channel smallest. A shorter unit also means more work per slot, so it has
-// to save a little more than nothing.
-int choose_unit(const std::vector<int64_t>& group_sizes, int bits, int slot_multiple) {
-  constexpr double kScaleBits = 16;
+double bits_per_channel(const Segment& segment) {
+  constexpr int64_t kScaleBits = 16;
+  return static_cast<double>(segment.slots * segment.bits + segment.units() * kScaleBits);
+}
+
+// With the unit that makes a channel smallest. A shorter unit also means more work per slot, so it
+// has to save a little more than nothing.
+Segment padded_segment(const CodeRun& run, const Groups& groups, int slot_multiple) {
   constexpr double kWorthwhile = 0.98;
-  const auto size_in_bits = [&](int unit) {
-    return static_cast<double>(padded_slots(group_sizes, unit, slot_multiple)) *
-           (bits + kScaleBits / unit);
+  const auto with_unit = [&](int unit) {
+    int64_t slots = 0;
+    for (const Group& group : groups) slots += round_up(std::ssize(group.columns), unit);
+    return Segment{round_up(slots, slot_multiple), run.bits, unit, run.zero_point};
   };
-  int best = 128;
+  Segment best = with_unit(128);
   for (const int unit : {64, 32, 16}) {
-    if (size_in_bits(unit) < kWorthwhile * size_in_bits(best)) best = unit;
+    const Segment other = with_unit(unit);
+    if (bits_per_channel(other) < kWorthwhile * bits_per_channel(best)) best = other;
   }
   return best;
+}
+
+// It has room for any sizes of the groups, so that a stack's experts get equal segments.
+Segment ragged_segment(const CodeRun& run, int64_t groups, int grain) {
+  const int64_t blocks = ceil_div(run.columns + groups * (grain - 1), kRaggedSlots);
+  const int64_t units = std::min<int64_t>(portions_per_block(groups, blocks), kRaggedSlots / grain);
+  return {blocks * kRaggedSlots, run.bits, kRaggedSlots, run.zero_point, static_cast<int>(units)};
+}
+
+std::vector<Segment> choose_segments(const Weight& weight, const std::vector<Groups>& runs,
+                                     int slot_multiple, int ragged_grain) {
+  // Ragged kernels do about twice the work for each slot, so a little padding is the better buy.
+  constexpr double kTolerablePadding = 1.25;
+  std::vector<Segment> padded;
+  std::vector<Segment> ragged;
+  double excess = 0;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const CodeRun& run = weight.codes.runs[i];
+    padded.push_back(padded_segment(run, runs[i], slot_multiple));
+    if (ragged_grain == 0 || weight.rounding == Rounding::kInt8) continue;
+    const int64_t groups = runs.size() == 1 ? weight.groups : std::ssize(runs[i]);
+    ragged.push_back(ragged_segment(run, std::min(groups, run.columns), ragged_grain));
+    excess += bits_per_channel(padded[i]) - kTolerablePadding * bits_per_channel(ragged[i]);
+  }
+  const bool has_tables = weight.scale.varies_by_group() && !is_trellis(weight.codes.element);
+  return !ragged.empty() && has_tables && (weight.thinned || excess > 0) ? ragged : padded;
+}
+
+void place_padded(const Segment& segment, const Groups& groups, Arrangement& arrangement) {
+  auto& columns = arrangement.column_of_slot;
+  auto& units = arrangement.group_of_unit;
+  const size_t end_slot = columns.size() + segment.slots;
+  const size_t end_unit = units.size() + segment.units();
+  for (const Group& group : groups) {
+    const int64_t size = std::ssize(group.columns);
+    units.insert(units.end(), ceil_div(size, segment.unit), group.number);
+    columns.insert(columns.end(), group.columns.begin(), group.columns.end());
+    columns.insert(columns.end(), round_up(size, segment.unit) - size, -1);
+  }
+  columns.resize(end_slot, -1);
+  units.resize(end_unit, -1);
+}
+
+void place_ragged(const Segment& segment, const Groups& groups, int grain,
+                  Arrangement& arrangement) {
+  auto& [segments, columns, units, unit_in_block] = arrangement;
+  std::vector<int64_t> sizes;
+  for (const Group& group : groups) sizes.push_back(round_up(std::ssize(group.columns), grain));
+  for (const auto& block :
+       deal_out(sizes, segment.slots / kRaggedSlots, kRaggedSlots, segment.ragged_units)) {
+    const size_t end_slot = columns.size() + kRaggedSlots;
+    const size_t end_unit = units.size() + segment.ragged_units;
+    uint8_t unit = 0;
+    for (const Portion& portion : block) {
+      const Group& group = groups[portion.item];
+      for (int64_t i = portion.begin; i < portion.end; ++i) {
+        columns.push_back(i < std::ssize(group.columns) ? group.columns[i] : -1);
+      }
+      units.push_back(group.number);
+      unit_in_block.resize(columns.size(), unit++);
+    }
+    columns.resize(end_slot, -1);
+    units.resize(end_unit, -1);
+    unit_in_block.resize(end_slot, block.empty() ? 0 : unit - 1);
+  }
 }
 
 // One stream of fields in a row of the source, and what it becomes in a row of the destination.
@@ -124,38 +217,29 @@ std::vector<Move> moves_of(const Codes& codes, const Arrangement& arrangement,
 
 }  // namespace
 
-Arrangement arrange(const Weight& weight, int slot_multiple) {
-  Arrangement arrangement;
-  const auto group_of = [&](int32_t column) { return weight.group_of.data<int32_t>()[column]; };
-  int32_t first_column = 0;
-  for (const CodeRun& run : weight.codes.runs) {
-    std::vector<int32_t> sorted(run.columns);
-    std::iota(sorted.begin(), sorted.end(), first_column);
-    std::ranges::stable_sort(sorted, {}, group_of);
-    std::vector<int64_t> group_sizes;
-    for (size_t i = 0; i < sorted.size(); ++i) {
-      if (i == 0 || group_of(sorted[i]) != group_of(sorted[i - 1])) group_sizes.push_back(0);
-      ++group_sizes.back();
+std::vector<int32_t> Arrangement::unit_of_slot() const {
+  std::vector<int32_t> units;
+  int64_t first = 0;
+  for (const Segment& segment : segments) {
+    for (int64_t slot = 0; slot < segment.slots; ++slot) {
+      const int within = unit_in_block.empty() ? 0 : unit_in_block[units.size()];
+      units.push_back(static_cast<int32_t>(first + segment.units_in(slot) + within));
     }
+    first += segment.units();
+  }
+  return units;
+}
 
-    const int unit = choose_unit(group_sizes, run.bits, slot_multiple);
-    const Segment segment{padded_slots(group_sizes, unit, slot_multiple), run.bits, unit,
-                          run.zero_point};
-    arrangement.segments.push_back(segment);
-    auto& column_of_slot = arrangement.column_of_slot;
-    auto& group_of_unit = arrangement.group_of_unit;
-    const size_t end_slot = column_of_slot.size() + segment.slots;
-    const size_t end_unit = group_of_unit.size() + segment.units();
-    auto next = sorted.begin();
-    for (const int64_t size : group_sizes) {
-      group_of_unit.insert(group_of_unit.end(), ceil_div(size, unit), group_of(*next));
-      column_of_slot.insert(column_of_slot.end(), next, next + size);
-      column_of_slot.insert(column_of_slot.end(), round_up(size, unit) - size, -1);
-      next += size;
+Arrangement arrange(const Weight& weight, int slot_multiple, int ragged_grain) {
+  const std::vector<Groups> runs = groups_by_run(weight);
+  Arrangement arrangement{choose_segments(weight, runs, slot_multiple, ragged_grain), {}, {}, {}};
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const Segment& segment = arrangement.segments[i];
+    if (segment.ragged_units > 0) {
+      place_ragged(segment, runs[i], ragged_grain, arrangement);
+    } else {
+      place_padded(segment, runs[i], arrangement);
     }
-    column_of_slot.resize(end_slot, -1);
-    group_of_unit.resize(end_unit, -1);
-    first_column += static_cast<int32_t>(run.columns);
   }
   return arrangement;
 }

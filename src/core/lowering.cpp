@@ -66,7 +66,7 @@ void for_each_original(AnyWeight& weight, const Visit& visit) {
 // Empty if slot s takes entry s of the input.
 std::vector<int32_t> sources_of(const Weight& weight, const Arrangement& arrangement) {
   std::vector<int32_t> sources = arrangement.column_of_slot;
-  bool in_place = !weight.before.permutation;
+  bool in_place = !weight.before.permutation && arrangement.unit_in_block.empty();
   const int64_t columns = weight.codes.columns();
   for (int64_t slot = 0; slot < std::ssize(sources); ++slot) {
     in_place = in_place && sources[slot] == (slot < columns ? slot : -1);
@@ -220,8 +220,10 @@ Tensor unit_scales_of(const Weight& weight, const std::vector<int32_t>& group_of
 
 // `weight` has its originals back.
 Arrangement read_arrangement(const Blueprint& blueprint, const std::byte* side_tables,
-                             const Weight& weight) {
-  Arrangement arrangement{blueprint.matrix.segments, {}, {}};
+                             const Matrix& matrix, const Weight& weight) {
+  Arrangement arrangement{blueprint.matrix.segments, {}, {}, {}};
+  const uint8_t* units = matrix.unit_in_block.data<uint8_t>();
+  arrangement.unit_in_block.assign(units, units + matrix.unit_in_block.size());
   const int32_t* groups = blueprint.group_of_unit.in(side_tables);
   arrangement.group_of_unit.assign(groups, groups + blueprint.matrix.units());
 
@@ -253,20 +255,20 @@ std::string Blueprint::key() const {
   }
   for (size_t i = 0; i < matrix.segments.size(); ++i) {
     const Segment& segment = matrix.segments[i];
-    key += text(" ({} {} {} {})", weight.codes.runs[i].columns, segment.slots, segment.unit,
-                segment.zero_point);
+    key += text(" ({} {} {} {} {})", weight.codes.runs[i].columns, segment.slots, segment.unit,
+                segment.zero_point, segment.ragged_units);
   }
   for_each_tensor(weight,
                   [&](std::string_view, const Tensor& tensor) { key += ", " + tensor.describe(); });
-  return key + (source_of_slot ? ", gathered" : "");
+  return key + (source_of_slot ? ", gathered" : "") + (weight.thinned ? ", thinned" : "");
 }
 
-Blueprint blueprint_of(const Weight& weight, int slot_multiple) {
-  return lower_side_tables(weight, arrange(weight, slot_multiple)).blueprint;
+Blueprint blueprint_of(const Weight& weight, int slot_multiple, int ragged_grain) {
+  return lower_side_tables(weight, arrange(weight, slot_multiple, ragged_grain)).blueprint;
 }
 
-Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads) {
-  const Arrangement arrangement = arrange(weight, slot_multiple);
+Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads, int ragged_grain) {
+  const Arrangement arrangement = arrange(weight, slot_multiple, ragged_grain);
   Lowered lowered = lower_side_tables(weight, arrangement);
   Matrix& matrix = lowered.matrix;
   matrix.format = lowered.blueprint.matrix;
@@ -275,6 +277,9 @@ Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads) {
   if (weight.zero_points) {
     matrix.zero_points = pick_columns(weight.zero_points, weight.codes.channels, 1,
                                       arrangement.group_of_unit, threads);
+  }
+  if (matrix.format.is_ragged()) {
+    matrix.unit_in_block = Tensor::of(DType::kU8, arrangement.unit_in_block);
   }
   return lowered;
 }
@@ -287,21 +292,18 @@ Weight raise(const Blueprint& blueprint, const std::byte* side_tables, const Mat
     tensor = Tensor::view(tensor.dtype(), tensor.shape(), next).clone();
     next += round_up(tensor.bytes(), kTableAlignment);
   });
-  const Arrangement arrangement = read_arrangement(blueprint, side_tables, weight);
+  const Arrangement arrangement = read_arrangement(blueprint, side_tables, matrix, weight);
   weight.codes.words = words_by_column(weight.codes, arrangement, matrix.words, threads);
 
   weight.group_of = Tensor::zeros(DType::kI32, {blueprint.columns()});
   std::vector<int32_t> unit_of_group(weight.groups, -1);
-  auto column = arrangement.column_of_slot.begin();
-  int32_t unit = 0;
-  for (const Segment& segment : arrangement.segments) {
-    for (const int64_t end = unit + segment.units(); unit < end; ++unit) {
-      const int32_t group = arrangement.group_of_unit[unit];
-      if (group >= 0) unit_of_group.at(group) = unit;
-      for (int i = 0; i < segment.unit; ++i, ++column) {
-        if (*column >= 0) weight.group_of.mutable_data<int32_t>()[*column] = group;
-      }
-    }
+  const std::vector<int32_t> unit_of_slot = arrangement.unit_of_slot();
+  for (size_t slot = 0; slot < unit_of_slot.size(); ++slot) {
+    const int32_t column = arrangement.column_of_slot[slot];
+    if (column < 0) continue;
+    const int32_t group = arrangement.group_of_unit.at(unit_of_slot[slot]);
+    unit_of_group.at(group) = unit_of_slot[slot];
+    weight.group_of.mutable_data<int32_t>()[column] = group;
   }
   const auto by_group = [&](const Tensor& by_unit) {
     return pick_columns(by_unit, weight.codes.channels, 1, unit_of_group, threads);

@@ -67,11 +67,14 @@ struct Lowered {
   Matrix matrix;
 };
 
-// `weight` must be valid. Each segment is padded to `slot_multiple`: 32, 64 or 128.
-Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads);
+// `weight` must be valid. Each segment is padded to `slot_multiple`: 32, 64 or 128. The matrix
+// is ragged if the weight is thinned or would need much padding, and its units are then multiples
+// of `ragged_grain` slots. A grain of 0 forbids that.
+Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads,
+              int ragged_grain = 0);
 
 // What lower() would describe, without reading the codes.
-Blueprint blueprint_of(const Weight& weight, int slot_multiple);
+Blueprint blueprint_of(const Weight& weight, int slot_multiple, int ragged_grain = 0);
 
 // The weight that was lowered, less its bias and the entries of groups that have no column.
 Weight raise(const Blueprint& blueprint, const std::byte* side_tables, const Matrix& matrix,

@@ -39,14 +39,16 @@ std::string MatrixFormat::describe() const {
   std::string lengths;
   for (const Segment& segment : segments) {
     widths += text("{}{}", widths.empty() ? "" : "/", segment.bits);
-    lengths += text("{}{}", lengths.empty() ? "" : "/", segment.unit);
+    lengths +=
+        text("{}{}", lengths.empty() ? "" : "/", is_ragged() ? segment.ragged_units : segment.unit);
   }
   std::string description = text("{}-bit {}", widths, name_of(element));
   if (scales != ScaleKind::kNone) {
-    description +=
-        text(", {} scales per {}",
-             scales == ScaleKind::kSquared ? "squared" : name_of(storage_type(scales)), lengths);
+    description += text(", {} scales",
+                        scales == ScaleKind::kSquared ? "squared" : name_of(storage_type(scales)));
+    if (!is_ragged()) description += " per " + lengths;
   }
+  if (is_ragged()) description += text(", ragged with {} groups per {}", lengths, kRaggedSlots);
   if (has_zero_points) description += ", zero points";
   if (rounds_to_int8) description += ", rounded to int8";
   return description;
@@ -61,6 +63,7 @@ Matrix Matrix::blank(const MatrixFormat& format) {
     matrix.scales = Tensor::zeros(storage_type(format.scales), per_unit);
   }
   if (format.has_zero_points) matrix.zero_points = Tensor::zeros(DType::kU8, per_unit);
+  if (format.is_ragged()) matrix.unit_in_block = Tensor::zeros(DType::kU8, {format.slots()});
   return matrix;
 }
 

@@ -119,6 +119,8 @@ struct Weight {
   int64_t groups = 1;
   Tensor group_of;     // int32 [columns], in any order; groups may differ in size
   Tensor zero_points;  // uint8 [channels, groups], or absent: then each run has its own
+  // A cut of scattered groups (act-order) has left each with a chance number of its columns.
+  bool thinned = false;
 
   ScaleTable scale;
   ScaleTable outer_scale;  // one row or one column: NVFP4's global scale, EXL2's group maximum

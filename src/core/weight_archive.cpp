@@ -9,14 +9,15 @@
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
 
-// Version 1 is the magic, then the numbers and tensors in the order of for_each_field(). A number
-// is a little-endian int64. A tensor is its type's place in kTypes (-1, and no more, if it is
-// absent), its rank, its shape, and its bytes, padded with zeros to a multiple of 8.
+// An archive is the magic, its version, then the numbers and tensors in the order of
+// for_each_field(). A number is a little-endian int64. A tensor is its type's place in kTypes (-1,
+// and no more, if it is absent), its rank, its shape, and its bytes, padded with zeros to a
+// multiple of 8.
 namespace bitkiln {
 namespace {
 
 constexpr std::string_view kMagic = "bitkilnW";
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 
 // An enumerator is stored as its place in one of these lists, which may only grow at the end.
 constexpr std::array kTypes{DType::kU8,   DType::kI16, DType::kU32,  DType::kI32, DType::kF16,
@@ -60,6 +61,7 @@ void for_each_field(AnyWeight& weight, Coder& coder) {
   coder.number(weight.before.rounds_to_int8);
   coder.tensor(weight.after.scales);
   coder.tensor(weight.bias);
+  if (coder.version() >= 2) coder.number(weight.thinned);
 }
 
 // With no destination, it only measures.
@@ -69,6 +71,8 @@ class Encoder {
     append(kMagic.data(), kMagic.size());
     number(kVersion);
   }
+
+  static int64_t version() { return kVersion; }
 
   void number(int64_t value) { append(&value, sizeof value); }
 
@@ -106,11 +110,14 @@ class Decoder {
         std::memcmp(take(kMagic.size()), kMagic.data(), kMagic.size()) != 0) {
       fail<FormatError>("it does not begin with \"{}\"", kMagic);
     }
-    if (const int64_t version = next(); version != kVersion) {
+    version_ = next();
+    if (version_ < 1 || version_ > kVersion) {
       fail<FormatError>("it has version {}, and this release reads up to {}; upgrade bitkiln",
-                        version, kVersion);
+                        version_, kVersion);
     }
   }
+
+  int64_t version() const { return version_; }
 
   template <class T>
   void number(T& value) {
@@ -168,6 +175,7 @@ class Decoder {
   }
 
   std::span<const std::byte> rest_;
+  int64_t version_ = 0;
 };
 
 }  // namespace

@@ -153,10 +153,21 @@ Codes tile_columns_of(Codes codes, int64_t begin, int64_t end) {
   return codes;
 }
 
-// Keeps the groups that `columns` are in, and numbers them afresh.
+bool has_scattered_groups(const Weight& weight) {
+  const int32_t* group_of = weight.group_of.data<int32_t>();
+  return weight.groups > 1 && (weight.before.permutation ||
+                               !std::is_sorted(group_of, group_of + weight.group_of.size()));
+}
+
+// Keeps the groups that `columns` are in, and numbers them afresh. A thinned weight keeps them all,
+// so that equal cuts of a stack's experts have equal shapes.
 void keep_groups(Weight& weight, const std::vector<int32_t>& columns) {
   std::vector<int32_t> group_of;
   for (const int32_t column : columns) group_of.push_back(weight.group_of.data<int32_t>()[column]);
+  if (weight.thinned) {
+    weight.group_of = Tensor::of(DType::kI32, group_of);
+    return;
+  }
   std::vector<int32_t> kept = group_of;
   std::ranges::sort(kept);
   kept.erase(std::unique(kept.begin(), kept.end()), kept.end());
@@ -194,6 +205,7 @@ Weight shard_inputs(Weight weight, int64_t start, int64_t stop, int64_t end,
   if (before.permutation && is_trellis(weight.codes.element)) {
     fail("cannot cut the inputs of permuted trellis codes; cut dim 0 instead");
   }
+  if (stop - start < weight.in_features && has_scattered_groups(weight)) weight.thinned = true;
   weight.in_features = stop - start;
   weight.codes = is_trellis(weight.codes.element) ? tile_columns_of(weight.codes, start, end)
                                                   : columns_of(weight.codes, columns, threads);

@@ -9,6 +9,7 @@ namespace bitkiln::cpu {
 
 // What to pass to lower().
 constexpr int kSlotMultiple = 32;
+constexpr int kRaggedGrain = 1;
 
 // `isa` must be supported. The packed bytes are the same for every one, and for all options.
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options,

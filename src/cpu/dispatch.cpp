@@ -10,6 +10,7 @@
   extern const RowKernels kRowKernels;             \
   extern const TransformKernels kTransformKernels; \
   extern const Engine kFp32Engine;                 \
+  extern const Engine kRaggedEngine;               \
   extern const Engine kInt8Engine;                 \
   extern const Engine kBf16Engine;                 \
   }
@@ -28,20 +29,21 @@ namespace {
 constexpr std::array kBuilds = {
 #if defined(__x86_64__)
     Kernels{Isa::kAvx2, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
-            &avx2::kInt8Engine, nullptr},
+            &avx2::kRaggedEngine, &avx2::kInt8Engine, nullptr},
     Kernels{Isa::kAvxVnni, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
-            &avx_vnni::kInt8Engine, nullptr},
+            &avx2::kRaggedEngine, &avx_vnni::kInt8Engine, nullptr},
     Kernels{Isa::kAvx512, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
-            &avx512::kInt8Engine, nullptr},
+            &avx512::kRaggedEngine, &avx512::kInt8Engine, nullptr},
     Kernels{Isa::kAvx512Vnni, &avx512::kRowKernels, &avx512::kTransformKernels,
-            &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, nullptr},
+            &avx512::kFp32Engine, &avx512::kRaggedEngine, &avx512_vnni::kInt8Engine, nullptr},
     Kernels{Isa::kAvx512Bf16, &avx512::kRowKernels, &avx512::kTransformKernels,
-            &avx512::kFp32Engine, &avx512_vnni::kInt8Engine, &avx512_bf16::kBf16Engine},
+            &avx512::kFp32Engine, &avx512::kRaggedEngine, &avx512_vnni::kInt8Engine,
+            &avx512_bf16::kBf16Engine},
     Kernels{Isa::kAmx, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
-            &amx::kInt8Engine, &amx::kBf16Engine},
+            &avx512::kRaggedEngine, &amx::kInt8Engine, &amx::kBf16Engine},
 #else
     Kernels{Isa::kNeon, &neon::kRowKernels, &neon::kTransformKernels, &neon::kFp32Engine,
-            &neon::kInt8Engine, nullptr},
+            &neon::kRaggedEngine, &neon::kInt8Engine, nullptr},
 #endif
 };
 

@@ -9,7 +9,8 @@ struct Kernels {
   Isa isa;
   const RowKernels* rows;
   const TransformKernels* transforms;
-  const Engine* fp32;  // runs every format
+  const Engine* fp32;    // runs every format
+  const Engine* ragged;  // the same, for ragged matrices
   const Engine* int8;
   const Engine* bf16;  // or null
 };

@@ -48,9 +48,10 @@ struct SpanProduct {
   float* sums;             // [rows][kPanel]
 
   // If MatrixFormat::rounds_to_int8, the tables belong to the decoder, and those above are
-  // constant.
+  // constant. So too if the matrix is ragged, when the whole span counts as one unit above.
   const float* inner_scales;
   const float* inner_offsets;
+  const uint8_t* unit_in_block;  // [slots], if it is ragged
 };
 
 struct SpanKernel {

@@ -183,7 +183,7 @@ std::vector<Span> spans_of(const MatrixFormat& format) {
     for (int64_t left = segment.slots; left > 0; left -= span.slots) {
       span.slots = static_cast<int>(std::min<int64_t>(left, kSpan));
       span.unit = segment.unit;
-      span.units = span.slots / segment.unit;
+      span.units = static_cast<int>(segment.units_in(span.slots));
       spans.push_back(span);
       span.first_slot += span.slots;
       span.first_unit += span.units;
@@ -217,6 +217,7 @@ Layout::Layout(MatrixFormat format)
   if (is_byte_float(format_) && format_.element != Element::kE5M2) {
     initial_sums_ = std::exchange(bytes_, bytes_ + panels_ * kPanel * 4);
   }
+  if (format_.is_ragged()) unit_in_block_ = std::exchange(bytes_, bytes_ + format_.slots());
 }
 
 const float* Layout::initial_sums(const std::byte* matrix) const {
@@ -226,6 +227,7 @@ const float* Layout::initial_sums(const std::byte* matrix) const {
 void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
   constexpr Direction kPack = Direction::kPack;
   std::fill(bytes + codes_at(panels_ - 1, 0), bytes + bytes_, std::byte{0});
+  std::copy_n(matrix.unit_in_block.data(), matrix.unit_in_block.size(), bytes + unit_in_block_);
   threads.for_each(panels_, [&](int64_t panel) {
     std::byte* codes = bytes + codes_at(panel, 0);
     transfer_codes(format_, transfer_of(kPack, matrix.words, panel, codes));
@@ -248,6 +250,9 @@ void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads
 Matrix Layout::unpack(const std::byte* bytes, const Threads& threads) const {
   constexpr Direction kUnpack = Direction::kUnpack;
   Matrix matrix = Matrix::blank(format_);
+  if (format_.is_ragged()) {
+    std::copy_n(bytes + unit_in_block_, format_.slots(), matrix.unit_in_block.mutable_data());
+  }
   threads.for_each(panels_, [&](int64_t panel) {
     transfer_codes(format_, transfer_of(kUnpack, matrix.words, panel, bytes + codes_at(panel, 0)));
     if (matrix.scales) {

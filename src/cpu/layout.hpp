@@ -20,7 +20,7 @@
 // - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
 //
 // Scales and zero points follow, each as [panel][unit][kPanel]. In a *narrow* table, byte c of a
-// unit holds channels c and c + 32 as nibbles.
+// unit holds channels c and c + 32 as nibbles. A ragged matrix ends with its unit_in_block.
 namespace bitkiln::cpu {
 
 struct Span {
@@ -53,6 +53,8 @@ class Layout {
     return zero_points_.at(panel * units_ + unit);
   }
 
+  int64_t unit_in_block_at(int64_t slot) const { return unit_in_block_ + slot; }
+
   // Decoders do not look for NaN codes. Instead, a type whose NaN they would miss has a float per
   // channel that its sums start from: NaN if it has such a code, or else zero. Null if it has none.
   const float* initial_sums(const std::byte* matrix) const;
@@ -77,6 +79,7 @@ class Layout {
   Table scales_;
   Table zero_points_;
   int64_t initial_sums_ = -1;
+  int64_t unit_in_block_ = 0;
   int64_t bytes_;
 };
 

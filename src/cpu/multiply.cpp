@@ -157,6 +157,52 @@ void sum_whole_rows(const Batch& batch, const Block& block) {
   }
 }
 
+// A function of its own, for the size of its tables.
+[[gnu::noinline]] void sum_ragged_rows(const Batch& batch, const Block& block) {
+  static_assert(kSpan == kRaggedSlots);
+  alignas(64) std::array<float, size_t{kSpan} * kPanel> scales;
+  alignas(64) std::array<float, size_t{kSpan} * kPanel> offsets;
+  const Layout& layout = batch.layer.layout;
+  const MatrixFormat& format = layout.format();
+  const std::byte* matrix = batch.call.packed + batch.layer.blueprint.matrix_offset;
+  const float* unit_factors = batch.layer.blueprint.unit_factors.in(batch.call.packed);
+  SpanTables tables{};
+  tables.kind = format.scales;
+  tables.narrow_zero_points = layout.narrow_zero_points();
+  SpanProduct product{};
+  product.slots = product.unit = kSpan;
+  product.rows = static_cast<int>(block.rows);
+  product.scales = kConstant<1>.data();
+  product.inner_scales = scales.data();
+  product.inner_offsets = offsets.data();
+  for (int64_t index = 0; index < std::ssize(layout.spans()); ++index) {
+    const Span& span = layout.spans()[index];
+    const Segment& segment = format.segments[span.segment];
+    const SpanKernel& kernel = batch.plan.whole.method->kernels[span.segment];
+    tables.units = span.units;
+    tables.offset = (format.has_zero_points ? 0 : segment.zero_point) - kernel.centre;
+    if (unit_factors != nullptr) tables.unit_factors = unit_factors + span.first_unit;
+    if (index == 0 || layout.spans()[index - 1].segment != span.segment) {
+      std::fill_n(offsets.data(), span.units * kPanel, static_cast<float>(tables.offset));
+    }
+    product.bits = segment.bits;
+    product.unit_in_block =
+        reinterpret_cast<const uint8_t*>(matrix + layout.unit_in_block_at(span.first_slot));
+    product.x = batch.cells(batch.plan.whole, index, block.first_row);
+    product.terms = batch.terms(batch.plan.whole, index, block.first_row);
+    for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
+      tables.scales = matrix + layout.scales_at(panel, span.first_unit);
+      if (format.has_zero_points) {
+        tables.zero_points = matrix + layout.zero_points_at(panel, span.first_unit);
+      }
+      batch.layer.kernels.rows->widen_tables(tables, scales.data(), offsets.data());
+      product.codes = matrix + layout.codes_at(panel, span.first_word);
+      product.sums = block.sums_of(i, 0);
+      kernel.multiply(product);
+    }
+  }
+}
+
 void sum_limbs(const Batch& batch, const Block& block) {
   SpanMultiplier limbs(batch, batch.plan.limbs, block.rows);
   SpanMultiplier whole(batch, batch.plan.whole, 1);
@@ -243,7 +289,11 @@ void multiply_block(const Batch& batch, int64_t index, float* scratch) {
                     std::max(plan.whole.parts, plan.limbs.parts),
                     scratch};
   start_sums(batch, block);
-  (plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
+  if (batch.layer.layout.format().is_ragged()) {
+    sum_ragged_rows(batch, block);
+  } else {
+    (plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
+  }
   for (int64_t panel = 0; panel < block.panels; ++panel) {
     add_up_parts(batch, block, panel);
     (batch.layer.after ? write_products : write_outputs)(batch, block, panel);

@@ -71,7 +71,8 @@ Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
   const InputTransform& input = blueprint.outline.before;
   rounds = rounds_units || input.rounds_to_int8;
   keeps_bits = !rounds && !input.scales && !input.hadamard && !input.rotations;
-  fp32 = method_of(kernels.fp32, format);
+  fp32 = method_of(format.is_ragged() ? kernels.ragged : kernels.fp32, format);
+  if (format.is_ragged()) return;
   bf16 = method_of(kernels.bf16, format);
   int8 = method_of(kernels.int8, format);
 }

@@ -11,6 +11,7 @@ set(device_code
   cuda/kernels/multiply.cuh
   cuda/kernels/pairs.cuh
   cuda/kernels/ptx.cuh
+  cuda/kernels/ragged.cuh
   cuda/kernels/read_floor.cuh
   cuda/kernels/real_array.cuh
   cuda/kernels/record.hpp

@@ -9,6 +9,7 @@ namespace bitkiln::cuda {
 
 // What to pass to lower().
 constexpr int kSlotMultiple = 128;
+constexpr int kRaggedGrain = 2;
 
 // Needs no GPU until it multiplies, prepares or explains.
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options);

@@ -59,9 +59,9 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
   if (format.rounds_to_int8) return codes + 16;
   if (format.scales == ScaleKind::kNone) return codes;
   const int per_unit = (shape.scaling == Scaling::kSums ? 2 + 4 * shape.row_groups() : 6) +
-                       (format.has_zero_points ? 2 : 0);
+                       (format.has_zero_points ? 2 : 0) + (format.ragged() ? 6 : 0);
   return codes + (shape.scaling == Scaling::kWeights ? 4 : 0) +
-         static_cast<double>(format.units() * per_unit) / kBlockSteps;
+         static_cast<double>(format.lane_units() * per_unit) / kBlockSteps;
 }
 
 double square(double value) { return value * value; }

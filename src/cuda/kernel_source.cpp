@@ -72,9 +72,10 @@ std::string describe(const KernelShape& shape) {
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {
   std::string formats;
   for (const RecordFormat& record : format.segments) {
-    formats += text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}}}, ", number(record.element),
-                    record.bits, record.unit, record.zero_point, number(record.scales),
-                    record.has_zero_points, record.rounds_to_int8);
+    formats +=
+        text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}}}, ", number(record.element),
+             record.bits, record.unit, record.zero_point, number(record.scales),
+             record.has_zero_points, record.rounds_to_int8, record.ragged_units);
   }
   const std::string definitions = text(
       "constexpr RecordFormat kFormats[] = {{{}}};\n"

@@ -26,6 +26,7 @@ struct Place {
   int rows;
   int64_t first_word;  // in a row
   int64_t first_unit;
+  int64_t first_slot;
   int64_t offset;  // of the record in the packed matrix
 };
 
@@ -153,11 +154,26 @@ void unpack_table(const Place& place, const std::byte* fields, int field_bits, T
   });
 }
 
+void pack_marks(const uint8_t* unit_in_block, std::byte* marks) {
+  for (int slot = 2; slot < kBlockSlots; slot += 2) {
+    if (unit_in_block[slot] != unit_in_block[slot - 1])
+      marks[slot / 16] |= std::byte{1} << slot / 2 % 8;
+  }
+}
+
+void unpack_marks(const std::byte* marks, uint8_t* unit_in_block) {
+  for (int slot = 0, unit = 0; slot < kBlockSlots; slot += 2) {
+    unit += std::to_integer<int>(marks[slot / 16] >> slot / 2 % 8) & 1;
+    unit_in_block[slot] = unit_in_block[slot + 1] = static_cast<uint8_t>(unit);
+  }
+}
+
 template <class Visit>
 void for_each_record(const PackedMatrix& packed, const Threads& threads, const Visit& visit) {
   threads.for_ranges(packed.strips(), 4, [&](int64_t begin, int64_t end) {
     int64_t word = 0;
     int64_t unit = 0;
+    int64_t slot = 0;
     int64_t offset = 0;
     for (size_t segment = 0; segment < packed.records().size(); ++segment) {
       const RecordFormat& format = packed.records()[segment];
@@ -165,11 +181,12 @@ void for_each_record(const PackedMatrix& packed, const Threads& threads, const V
         for (int64_t strip = begin; strip < end; ++strip) {
           const int64_t channel = strip * kStripChannels;
           const auto rows = std::min<int64_t>(kStripChannels, packed.format().channels - channel);
-          visit(Place{format, channel, static_cast<int>(rows), word, unit,
+          visit(Place{format, channel, static_cast<int>(rows), word, unit, slot,
                       offset + strip * format.bytes()});
         }
         word += kBlockSlots * format.bits / 32;
         unit += format.units();
+        slot += kBlockSlots;
         offset += int64_t{packed.strips()} * format.bytes();
       }
     }
@@ -223,7 +240,7 @@ PackedMatrix::PackedMatrix(MatrixFormat format) : format_(std::move(format)) {
   for (const Segment& segment : format_.segments) {
     records_.push_back({format_.element, segment.bits, segment.unit,
                         format_.has_zero_points ? 0 : segment.zero_point, format_.scales,
-                        format_.has_zero_points, format_.rounds_to_int8});
+                        format_.has_zero_points, format_.rounds_to_int8, segment.ragged_units});
     normalizers_offset_ += segment.slots / kBlockSlots * strips() * records_.back().bytes();
   }
 }
@@ -260,6 +277,10 @@ void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& t
     std::fill(record + format.scales_offset(), record + format.bytes(), std::byte{0});
     pack_table(place, matrix.scales, format.scale_bits(), record + format.scales_offset());
     pack_table(place, matrix.zero_points, format.zero_bits(), record + format.zeros_offset());
+    if (format.ragged()) {
+      pack_marks(matrix.unit_in_block.data<uint8_t>() + place.first_slot,
+                 record + format.marks_offset());
+    }
   });
   if (!matrix.scales) return;
   const std::vector<float> normalizers = normalizers_of(matrix, threads);
@@ -287,6 +308,10 @@ Matrix PackedMatrix::unpack(const std::byte* bytes, const Threads& threads) cons
     }
     unpack_table(place, record + format.scales_offset(), format.scale_bits(), matrix.scales);
     unpack_table(place, record + format.zeros_offset(), format.zero_bits(), matrix.zero_points);
+    if (format.ragged() && place.first_channel == 0) {
+      unpack_marks(record + format.marks_offset(),
+                   matrix.unit_in_block.mutable_data<uint8_t>() + place.first_slot);
+    }
   });
   return matrix;
 }

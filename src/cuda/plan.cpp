@@ -22,10 +22,10 @@ int register_limit(const KernelShape& shape) {
 
 // What a format needs for each strip, beyond 4-bit codes with one scale.
 int extra_registers(const RecordFormat& format) {
-  const int tables = pieces(format.table_bytes(format.scale_bits() + format.zero_bits()), 32);
+  const int tables = pieces(format.lane_table_bytes(format.scale_bits() + format.zero_bits()), 4);
   const int history = is_trellis(format.element) ? format.lane_words() + 4 : 0;
   const int constants = format.can_fold() || format.scales == ScaleKind::kNone ? 0 : 3;
-  const int factors = format.scales == ScaleKind::kSquared ? 4 + format.units() : 0;
+  const int factors = format.scales == ScaleKind::kSquared ? 4 + format.lane_units() : 0;
   const int straddling = format.bits > 4 && format.bits < 8 ? 3 : 0;
   return std::max(0, format.lane_words() + history + tables - 9) + constants + factors + straddling;
 }

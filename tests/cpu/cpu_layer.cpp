@@ -26,7 +26,8 @@ FencedBuffer::FencedBuffer(int64_t bytes) {
 
 CpuLayer::CpuLayer(const Weight& weight, cpu::Isa isa, const LayerOptions& options)
     : bias_(weight.bias),
-      lowered_(lower(weight, cpu::kSlotMultiple, own_threads())),
+      lowered_(lower(weight, cpu::kSlotMultiple, own_threads(),
+                     options.activations == Activations::kExact ? cpu::kRaggedGrain : 0)),
       backend_(cpu::make_backend(lowered_.blueprint, options, isa)),
       packed_(packed_bytes()) {
   const int64_t offset = lowered_.blueprint.matrix_offset;

@@ -10,6 +10,7 @@
 #include "cuda/routing.hpp"
 #include "cuda/row_steps.hpp"
 #include "support/random_weight.hpp"
+#include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
 
 namespace bitkiln::cuda {
@@ -75,6 +76,15 @@ TEST_P(ForArch, KernelsForExperts) {
   for (const KernelShape& shape : planner.shapes()) {
     if (problem.portable && shape.rows != 32) continue;
     expect_clean(multiply_source(problem.format, shape), problem.device);
+  }
+}
+
+TEST_P(ForArch, RaggedLayers) {
+  for (const Weight& weight : testing::thinned_weights()) {
+    const Problem problem = testing::problem_like(weight, 1024, 8192, GetParam());
+    EXPECT_FALSE(RoutedPlanner(problem).shapes().empty());
+    expect_kernels_clean(problem, !problem.portable);
+    if (problem.portable) break;
   }
 }
 

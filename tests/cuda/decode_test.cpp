@@ -6,17 +6,29 @@
 
 #include "core/lowering.hpp"
 #include "core/reference.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/host_pairs.hpp"
 #include "cuda/packing.hpp"
 #include "support/random_weight.hpp"
 
 // After the arithmetic that it needs.
 #include "cuda/kernels/decode_bytes.cuh"
+#include "cuda/kernels/ragged.cuh"
 
 namespace bitkiln::cuda {
 namespace {
 
 using testing::random_weight;
+
+struct HostMemory {
+  const std::byte* bytes;
+
+  template <int kBytes>
+  void load(u32* words, u32 address) const {
+    EXPECT_EQ(address % kBytes, 0);
+    std::memcpy(words, bytes + address, kBytes);
+  }
+};
 
 template <RecordFormat kFormat>
 LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
@@ -29,6 +41,10 @@ LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
       std::memcpy(&own.earlier[back][word], record + kFormat.word_offset(other, word), 4);
     }
   }
+  if constexpr (kFormat.ragged()) {
+    read_ragged_tables(HostMemory{record}, 0, lane, own);
+    return own;
+  }
   std::memcpy(own.scales, record + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes,
               Lane::kScaleBytes);
   std::memcpy(own.zeros, record + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes,
@@ -36,20 +52,26 @@ LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
   return own;
 }
 
-// A weight of 16 channels and 128 columns.
+// A weight of 16 channels that fills 128 slots.
 struct OneRecord {
   Lowered lowered;
   PackedMatrix packed;
   std::vector<std::byte> bytes;
-  std::vector<float> expected;
+  std::vector<float> expected;  // by slot; NaN for padding
 
   explicit OneRecord(const Weight& weight)
-      : lowered(lower(weight, kBlockSlots, one_thread())),
+      : lowered(lower(weight, kBlockSlots, one_thread(), kRaggedGrain)),
         packed(lowered.matrix.format),
         bytes(packed.bytes()),
         expected(kStripChannels * kBlockSlots) {
     packed.pack(lowered.matrix, bytes.data(), one_thread());
-    decode_channels(weight, 0, kStripChannels, expected.data());
+    std::vector<float> by_column(kStripChannels * weight.in_features);
+    decode_channels(weight, 0, kStripChannels, by_column.data());
+    const int32_t* sources = lowered.blueprint.source_of_slot.in(lowered.side_tables.data());
+    for (int i = 0; i < kStripChannels * kBlockSlots; ++i) {
+      const int column = sources != nullptr ? sources[i % kBlockSlots] : i % kBlockSlots;
+      expected[i] = column < 0 ? NAN : by_column[i / kBlockSlots * weight.in_features + column];
+    }
   }
 };
 
@@ -104,6 +126,7 @@ void expect_decodes(const Weight& weight, float tolerance) {
         if constexpr (Decode::kScalesSums) value *= decoder.scale(step / Decode::kUnitSteps, row);
         const int slot = 16 * step + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
         const float wanted = expected[(lane / 4 + 8 * row) * kBlockSlots + slot];
+        if (std::isnan(wanted)) continue;
         ASSERT_NEAR(value, wanted, tolerance * std::fabs(wanted))
             << lowered.matrix.format.describe() << ", type " << static_cast<int>(kType)
             << ", scaling " << static_cast<int>(kScaling) << ", lane " << lane << ", slot " << slot;
@@ -179,6 +202,31 @@ TEST(Decoder, ScalesOfOneByteOrLess) {
   squared.outer_scale = {testing::random_normal(DType::kF16, {1, 4}), 16};
   squared.rounding = Rounding::kHalf;
   expect_decodes<RecordFormat{Element::kInteger, 5, 32, 16, ScaleKind::kSquared}>(squared);
+}
+
+template <RecordFormat kFormat>
+void expect_ragged_decodes(Weight weight) {
+  weight.thinned = true;
+  expect_decodes<kFormat, Real::kF16, Scaling::kWeights>(weight, 0x1p-10F);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kWeights>(weight, 0x1p-7F);
+}
+
+TEST(Decoder, RaggedRecords) {
+  constexpr auto kFormat = [](int bits, ScaleKind scales, bool has_zeros, int units) {
+    const int zero_point = has_zeros ? 0 : 1 << (bits - 1);
+    return RecordFormat{Element::kInteger, bits, 128, zero_point, scales, has_zeros, false, units};
+  };
+  expect_ragged_decodes<kFormat(4, ScaleKind::kF16, false, 3)>(random_weight({125, 16, 4, 51}));
+  expect_ragged_decodes<kFormat(3, ScaleKind::kF16, true, 32)>(
+      random_weight({96, 16, 3, 3, false, true}));
+  expect_ragged_decodes<kFormat(8, ScaleKind::kF32, true, 64)>(
+      random_weight({64, 16, 8, 1, false, true, DType::kF32}));
+
+  Weight squared = random_weight({110, 16, 5, 11});
+  squared.scale.values = testing::random_bytes(DType::kU8, {16, 10}, 0, 15);
+  squared.outer_scale = {testing::random_normal(DType::kF16, {1, 10}), 16};
+  squared.rounding = Rounding::kHalf;
+  expect_ragged_decodes<kFormat(5, ScaleKind::kSquared, false, 10)>(squared);
 }
 
 TEST(Decoder, RoundsAndClampsToInt8) {

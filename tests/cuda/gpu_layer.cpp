@@ -25,7 +25,9 @@ cuda::DeviceMemory uploaded(const std::vector<std::byte>& bytes) {
 }  // namespace
 
 GpuPacking::GpuPacking(const Weight& weight, const LayerOptions& options) {
-  const Lowered lowered = lower(weight, cuda::kSlotMultiple, own_threads());
+  const Lowered lowered =
+      lower(weight, cuda::kSlotMultiple, own_threads(),
+            options.activations == Activations::kExact ? cuda::kRaggedGrain : 0);
   blueprint = lowered.blueprint;
   backend = cuda::make_backend(blueprint, options);
   bytes = Tensor::zeros(DType::kU8, {blueprint.matrix_offset + backend->matrix_bytes()});

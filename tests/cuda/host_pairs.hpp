@@ -47,6 +47,8 @@ inline u32 half_pair_clamp(u32 a, u32 least, u32 most) {
                              std::clamp(kValue(a, 1), kValue(least, 1), kValue(most, 1)));
 }
 
+inline u32 count_ones(u32 bits) { return std::popcount(bits); }
+
 inline u32 repeat_half(u32 pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x10001U; }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 selector) {

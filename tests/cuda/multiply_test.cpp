@@ -4,6 +4,7 @@
 #include "core/reference.hpp"
 #include "cuda/gpu_layer.hpp"
 #include "support/random_weight.hpp"
+#include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
 
 namespace bitkiln::testing {
@@ -71,6 +72,10 @@ TEST_P(OnGpu, RandomLayers) {
                       seed),
         {up_to(16), up_to(400)});
   }
+}
+
+TEST_P(OnGpu, RaggedLayers) {
+  for (const Weight& weight : thinned_weights()) expect_matches_on_gpu(weight, {1, 12, 300});
 }
 
 TEST_P(OnGpu, MoreRowsThanOneLaunchTakes) {

@@ -2,6 +2,7 @@
 
 #include "cuda/gpu_layer.hpp"
 #include "support/random_weight.hpp"
+#include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
 
 namespace bitkiln::testing {
@@ -26,6 +27,17 @@ TEST(GpuPacking, EveryWidthAndGroupUnpacksExactly) {
     for (const int group_size : {7, 16, 32, 64, 128, 1000}) {
       expect_round_trip(random_weight({333, 70, bits, group_size, bits % 2 == 0, bits % 3 == 0}));
     }
+  }
+}
+
+TEST(GpuPacking, RaggedLayersUnpackExactly) {
+  for (const Weight& weight : thinned_weights()) {
+    const Matrix matrix =
+        lower(weight, cuda::kSlotMultiple, own_threads(), cuda::kRaggedGrain).matrix;
+    ASSERT_TRUE(matrix.format.is_ragged());
+    const GpuPacking packing(weight);
+    const std::byte* bytes = packing.bytes.data() + packing.blueprint.matrix_offset;
+    EXPECT_TRUE(packing.backend->unpack(bytes, own_threads()) == matrix);
   }
 }
 

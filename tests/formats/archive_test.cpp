@@ -32,8 +32,8 @@ TEST(Archive, RefusesOtherBytes) {
   }
   bytes.mutable_data<int64_t>()[2] = 65;
   EXPECT_TRUE(refuses([&] { unarchive(bytes_of(bytes)); }, {"in_features is 65"}));
-  bytes.mutable_data<int64_t>()[1] = 2;
-  EXPECT_TRUE(refuses([&] { unarchive(bytes_of(bytes)); }, {"version 2", "upgrade"}));
+  bytes.mutable_data<int64_t>()[1] = 3;
+  EXPECT_TRUE(refuses([&] { unarchive(bytes_of(bytes)); }, {"version 3", "upgrade"}));
 }
 
 }  // namespace

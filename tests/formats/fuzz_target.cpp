@@ -61,7 +61,7 @@ void use(const Weight& weight) {
     return;
   Tensor dense = Tensor::zeros(DType::kF16, {weight.out_features, weight.in_features});
   dequantize(weight, dense.dtype(), dense.mutable_data(), one_thread());
-  const Lowered lowered = lower(weight, 32, one_thread());
+  const Lowered lowered = lower(weight, 32, one_thread(), 1);
   validate(raise(lowered.blueprint, lowered.side_tables.data(), lowered.matrix, one_thread()));
   validate(shard(weight, 0, 0, weight.out_features, one_thread()));
   const Tensor stored = archive(weight);

@@ -50,7 +50,7 @@ std::vector<Weight> checked_shards(const Weight& weight, int dim,
         shards.emplace_back(shard(weight, dim, cuts[i], cuts[i + 1], own_threads()));
     validate(part);
     EXPECT_TRUE(dense_of(part) == block_of(dense, dim, cuts[i], cuts[i + 1]));
-    const Lowered lowered = lower(part, 32, own_threads());
+    const Lowered lowered = lower(part, 32, own_threads(), static_cast<int>(i % 3));
     EXPECT_TRUE(dense_of(raise(lowered.blueprint, lowered.side_tables.data(), lowered.matrix,
                                own_threads())) == dense_of(part));
   }

@@ -1,5 +1,6 @@
 // Fused multiply-adds in fp32: the engine that runs every format.
 #include "cpu/simd/engine.hpp"
+#include "cpu/simd/ragged.hpp"
 #include "cpu/simd/trellis.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
@@ -65,6 +66,10 @@ SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
   }
 }
 
+SpanKernel ragged_kernel_for(Element element, int bits, bool /*rounds_to_int8*/) {
+  return scalar_kernel<Ragged<Fp32>>(element, bits);
+}
+
 void encode(const float* values, int count, uint32_t* cells) {
   for (int i = 0; i < count; i += kLanes) store(cells + i, load<F32>(values + i));
 }
@@ -72,5 +77,7 @@ void encode(const float* values, int count, uint32_t* cells) {
 }  // namespace
 
 extern constinit const Engine kFp32Engine = engine_of<Fp32>("fp32", kernel_for, encode, {});
+extern constinit const Engine kRaggedEngine =
+    engine_of<Fp32>("fp32", ragged_kernel_for, encode, {});
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -3,6 +3,7 @@
 #include "cuda/kernels/rings.cuh"
 // clang-format off: the decoders need the arithmetic that rings.cuh brings.
 #include "cuda/kernels/decode_bytes.cuh"
+#include "cuda/kernels/ragged.cuh"
 // clang-format on
 
 // What the main loops share: a math warp's state, and its ways into the rings.
@@ -37,6 +38,13 @@ struct Accumulator {
     x.await_filled();
     x.release();
     advance();
+  }
+};
+
+struct SharedMemory {
+  template <int kBytes>
+  BITKILN_INLINE void load(u32* words, u32 address) const {
+    load_shared<kBytes>(words, address);
   }
 };
 
@@ -79,8 +87,12 @@ struct RecordReader {
     if constexpr (kFormat.bits % 2 != 0) {
       load_shared<8>(record.codes + kFormat.lane_words() - 2, last_codes + offset);
     }
-    load_shared<Lane::kScaleBytes>(record.scales, scales + offset);
-    load_shared<Lane::kZeroBytes>(record.zeros, zeros + offset);
+    if constexpr (kFormat.ragged()) {
+      read_ragged_tables(SharedMemory{}, codes - 16 * lane_index() + offset, lane_index(), record);
+    } else {
+      load_shared<Lane::kScaleBytes>(record.scales, scales + offset);
+      load_shared<Lane::kZeroBytes>(record.zeros, zeros + offset);
+    }
     if constexpr (is_trellis(kFormat.element)) {
       BITKILN_UNROLL
       for (int i = 0; i < (kFormat.bits == 1 ? 2 : 1) * kFormat.lane_words(); ++i) {

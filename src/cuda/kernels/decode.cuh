@@ -6,14 +6,15 @@ namespace bitkiln::cuda {
 
 template <RecordFormat kFormat>
 struct LaneRecord {
-  static constexpr int kScaleBytes = kFormat.table_bytes(kFormat.scale_bits()) / 8;
-  static constexpr int kZeroBytes = kFormat.table_bytes(kFormat.zero_bits()) / 8;
+  static constexpr int kScaleBytes = kFormat.lane_table_bytes(kFormat.scale_bits());
+  static constexpr int kZeroBytes = kFormat.lane_table_bytes(kFormat.zero_bits());
 
   u32 codes[kFormat.lane_words()];
   u32 scales[kScaleBytes > 4 ? kScaleBytes / 4 : 1];
   u32 zeros[kZeroBytes > 4 ? kZeroBytes / 4 : 1];
   // A trellis state reaches back into the codes of the lane before and, at one bit, of two before.
   u32 earlier[2][kFormat.lane_words()];
+  u32 copied_units[kFormat.ragged() ? kFormat.lane_units() / 4 : 1];  // a byte each
 };
 
 constexpr u32 twice(u32 half) { return half * 0x10001U; }
@@ -208,16 +209,16 @@ struct Decoder {
       return float_from_bits(field == 0 ? 0x00400000 : field << 23);
     } else if constexpr (kFormat.scales == ScaleKind::kSquared) {
       const float root = float_from_bits(0x4B000000 | field) - (0x1p23F - 1);
-      const float product = root * root * unit_factors[unit];
+      const float product = root * root * unit_factors[stored_unit(unit)];
       return float_of_half<Real::kF16>(pair_of<Real::kF16>(product, product), 0);
     }
     return float_from_bits(field);
   }
 
   BITKILN_INLINE void decode(int step, u32 (&operand)[4]) const {
-    const int unit = step / kUnitSteps;
     BITKILN_UNROLL
     for (int i = 0; i < 4; ++i) {
+      const int unit = kFormat.ragged() ? 2 * step + i / 2 : step / kUnitSteps;
       u32 value = unscaled_or_folded(4 * step + i, unit);
       if constexpr (kFormat.rounds_to_int8) {
         value = rounded_to_int8(value, repeat_half(record.scales[unit], i % 2));
@@ -233,6 +234,10 @@ struct Decoder {
   }
 
  private:
+  BITKILN_INLINE int stored_unit(int unit) const {
+    return kFormat.ragged() ? take_bits(record.copied_units, 8 * unit, 8) : unit;
+  }
+
   // This and the next give one half for each of the lane's rows.
   BITKILN_INLINE u32 normalized_scales(int unit) const {
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);

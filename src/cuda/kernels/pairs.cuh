@@ -38,6 +38,8 @@ BITKILN_INLINE u32 pair_of(float low, float high) {
 
 BITKILN_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 
+BITKILN_INLINE u32 count_ones(u32 bits) { return __popc(bits); }
+
 // Half 0 is the low one.
 template <Real kType>
 BITKILN_INLINE float float_of_half(u32 pair, int half) {

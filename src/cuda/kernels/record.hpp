@@ -14,6 +14,8 @@
 // stream of fields with each pair's first code, and the high halves another with the second, so
 // one mask extracts a pair. Trellis codes cannot be split so: there the lane's words are one
 // stream, with its 8·bits new bits of each step as a little-endian integer.
+//
+// A ragged record ends with 64 *marks*: bit j is set if slots 2·j and 2·j + 1 begin a later unit.
 namespace bitkiln::cuda {
 
 using u32 = unsigned;
@@ -41,8 +43,13 @@ struct RecordFormat {
   ScaleKind scales = ScaleKind::kNone;
   bool has_zero_points = false;
   bool rounds_to_int8 = false;
+  int ragged_units = 0;
 
-  constexpr int units() const { return kBlockSlots / unit; }
+  constexpr bool ragged() const { return ragged_units > 0; }
+  constexpr int units() const { return ragged() ? ragged_units : kBlockSlots / unit; }
+  // In a ragged record, a lane has a copy of the unit of each of its pairs in a row.
+  constexpr int lane_units() const { return ragged() ? 2 * kBlockSteps : units(); }
+  constexpr int lane_table_bytes(int field_bits) const { return 2 * lane_units() * field_bits / 8; }
   constexpr int lane_words() const { return 2 * bits; }
 
   // Lanes interleave in runs of four words (two at the end, for odd widths): one load each.
@@ -76,6 +83,7 @@ struct RecordFormat {
   }
   constexpr int scales_offset() const { return kLanes * lane_words() * 4; }
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
+  constexpr int marks_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
 
   // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
   constexpr bool can_fold() const {
@@ -85,7 +93,7 @@ struct RecordFormat {
   }
 
   // Copies move multiples of 16 bytes.
-  constexpr int bytes() const { return aligned(zeros_offset() + table_bytes(zero_bits()), 16); }
+  constexpr int bytes() const { return aligned(marks_offset() + (ragged() ? 8 : 0), 16); }
 };
 
 }  // namespace bitkiln::cuda
