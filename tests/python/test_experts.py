@@ -97,8 +97,10 @@ def test_moving_saving_and_copying(stored, device):
 
 
 @pytest.mark.parametrize("shards", [4, 8])
-def test_narrow_shards(device, shards):
-    ups, downs = ([gptq(k, n) for _ in range(4)] for k, n in [(2048, 768), (768, 2048)])
+@pytest.mark.parametrize("act_order", [False, True])
+def test_narrow_shards(device, shards, act_order):
+    sizes = [(2048, 768), (768, 2048)]
+    ups, downs = ([gptq(k, n, act_order=act_order) for _ in range(4)] for k, n in sizes)
     x, ids = activations(5, 2048, device=device), IDS.to(device)
 
     def share(stored, dim, start):

@@ -134,6 +134,16 @@ def test_cuts_with_act_order(device):
     assert_matches(sum_of_shards(stored.layer(device), x, [0, 256, 512]).half(), stored.expected(x))
 
 
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_eighths_of_act_order_hold_little_but_their_codes_and_the_tables(device, group_size):
+    stored = gptq(8192, 512, group_size=group_size, act_order=True)
+    layer, x = stored.layer(device), activations(3, 8192, device=device)
+    assert_matches(sum_of_shards(layer, x, range(0, 8193, 1024)).half(), stored.expected(x))
+    sizes = {name: tensor.nbytes for name, tensor in stored.tensors.items()}
+    least = (sizes["qweight"] + sizes["g_idx"]) / 8 + sizes["scales"] + sizes["qzeros"]
+    assert layer.shard(1, 1024, 2048).nbytes <= (1.05 if device == "cpu" else 1.2) * least
+
+
 def test_halves_of_act_order_tensors_with_the_whole_tables(device):
     stored = gptq(512, 64, act_order=True)
     x, total = activations(3, 512, device=device), 0
@@ -153,6 +163,12 @@ def test_shards_of_every_format_make_the_whole(name, dim):
     cuts = sorted({0, 128 if has_blocks else int(torch.randint(1, size, ())), size})
     shards = [layer.shard(dim, a, b).dequantize() for a, b in itertools.pairwise(cuts) if b <= size]
     torch.testing.assert_close(torch.cat(shards, dim), layer.dequantize(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["exl3-cpu/b3_mcg", "paroquant/g128_krot8"])
+def test_a_forbidden_cut_names_those_that_work(name):
+    with pytest.raises(bitkiln.Error, match="multiple of 128, such as 0 or 128"):
+        layer_vector(name).stored.layer().shard(1, 0, 100)
 
 
 @pytest.mark.parametrize("cut", [(2, 0, 8), (0, -1, 8), (0, 8, 8), (1, 0, 257)])
