@@ -45,7 +45,8 @@ int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
   }
   const bool scales_sums = shape.scaling == Scaling::kSums && format.scales != ScaleKind::kNone;
   const int per_unit = scales_sums ? 4 * shape.row_groups() : 2;
-  const int per_strip = per_unit * (format.units() - 1) + (is_trellis(format.element) ? 6 : 0) +
+  const int per_strip = per_unit * (format.lane_units() - 1) +
+                        (is_trellis(format.element) ? 6 : 0) +
                         (shape.scaling == Scaling::kFolded ? 2 : 0);
   return shape.warp_strips * per_strip;
 }

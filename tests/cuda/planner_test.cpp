@@ -5,7 +5,8 @@
 #include <random>
 
 #include "cuda/problems.hpp"
-#include "support/random_weight.hpp"
+#include "cuda/routing.hpp"
+#include "support/thinned_weights.hpp"
 
 namespace bitkiln::cuda {
 namespace {
@@ -46,6 +47,20 @@ TEST(Planner, CoversAnyLayerWithAFewKernelsThatFit) {
     const Planner planner(problem);
     EXPECT_LE(planner.shapes().size(), 16);
     for (int i = 0; i < 20; ++i) expect_sound(problem, planner, spread_up_to(15));
+  }
+}
+
+TEST(Planner, CoversRaggedLayersWithTheLargestTables) {
+  for (const char* arch : {"sm_80", "sm_86", "sm_90a"}) {
+    for (int trial = 0; trial < 16; ++trial) {
+      const Weight like =
+          testing::thinned_weight({1024, 16, 1 + trial / 2, 2, false, true, DType::kF32}, 2);
+      Problem problem = testing::problem_like(like, 1024, 8192, arch);
+      problem.batch_invariant = trial % 2 == 0;
+      const Planner planner(problem);
+      for (const int rows : {1, 16, 100, 5000}) expect_sound(problem, planner, rows);
+      EXPECT_FALSE(RoutedPlanner(problem).shapes().empty());
+    }
   }
 }
 
