@@ -10,17 +10,23 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 from transformers import AttentionInterface
+
+from bitkiln._native import function
+from bitkiln._views import dtype_code
 
 _ONE_QUERY_ATTENTION = "bitkiln_one_query"
 # torch's fused attention gives a head to one SM, which beyond this many keys is the slower way.
 _LONG_TEXT = 512
+_WIDEST_NORM = 16384
 
 
 def _one_query_attention(
@@ -48,17 +54,37 @@ def _one_query_attention(
 AttentionInterface.register(_ONE_QUERY_ATTENTION, _one_query_attention)
 
 
+_gpu_rms_norm = function(
+    "bitkiln_private_gpu_rms_norm",
+    *(c_void_p, c_void_p, c_void_p, c_int32, c_int64, c_int64, c_float, c_int32, c_void_p),
+)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """For a few rows on a GPU, torch's kernel takes as long as a whole linear layer."""
+    width = x.shape[-1]
+    fits = x.is_cuda and x.itemsize == 2 and width % 8 == 0 and width <= _WIDEST_NORM
+    if not fits or (weight.dtype, weight.shape) != (x.dtype, (width,)) or is_compiling():
+        return functional.rms_norm(x, weight.shape, weight, epsilon)
+    x, weight = (
+        t if t.is_contiguous() and t.data_ptr() % 16 == 0 else t.flatten().clone().view(t.shape)
+        for t in (x, weight)
+    )
+    y, stream = x.new_empty(x.shape), torch.cuda.current_stream(x.device)
+    arrays = x.data_ptr(), weight.data_ptr(), y.data_ptr(), dtype_code(x.dtype)
+    _gpu_rms_norm(*arrays, x.numel() // width, width, epsilon, x.device.index, stream.cuda_stream)
+    return y
+
+
 def _one_kernel_norm(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """torch's fused form of the module, if it is an RMSNorm in the usual sense."""
+    """A fused form of the module, if it is an RMSNorm in the usual sense."""
     epsilon = getattr(module, "variance_epsilon", None)
     weight = getattr(module, "weight", None)
     if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None:
         return None
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
-    fused = functools.partial(
-        functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon
-    )
+    fused = functools.partial(rms_norm, weight=weight, epsilon=epsilon)
     probe = torch.linspace(-1, 3, weight.numel()).to(weight).view(1, 1, *weight.shape)
     expected = module(probe)
     agrees = expected.dtype == weight.dtype and torch.allclose(fused(probe), expected, 0.02, 1e-6)
@@ -75,7 +101,7 @@ class _RotationAsProduct:
         self._agrees: bool | None = None  # with the original, on the first call
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        plain = len(arguments) == 4 and not keywords and not torch.compiler.is_compiling()
+        plain = len(arguments) == 4 and not keywords and not is_compiling()
         if plain and self._agrees is None:
             self._agrees = self._check(*arguments)
         if plain and self._agrees:

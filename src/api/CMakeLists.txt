@@ -10,6 +10,7 @@ add_library(bitkiln SHARED
   c_linear.cpp
   c_machine.cpp
   c_pack_gptq.cpp
+  c_rms_norm.cpp
   c_transforms.cpp
   c_weight.cpp
   layout.cpp

@@ -17,6 +17,7 @@ set(device_code
   cuda/kernels/record.hpp
   cuda/kernels/reduce.cuh
   cuda/kernels/rings.cuh
+  cuda/kernels/rms_norm.cuh
   cuda/kernels/rotate.cuh
   cuda/kernels/rotate_backward.cuh
   cuda/kernels/rotation_chains.cuh

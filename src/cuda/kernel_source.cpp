@@ -104,6 +104,13 @@ KernelSource rounding_source(const KernelFormat& format) {
                       "round_rows")};
 }
 
+KernelSource norm_source(Real type, int width) {
+  return {"bitkiln_rms_norm", "RMS norm",
+          specialised(text("constexpr Real kType = Real({});\nconstexpr int kWidth = {};\n",
+                           number(type), width),
+                      "rms_norm")};
+}
+
 KernelSource read_source() { return {"bitkiln_read", "read", specialised("", "read_floor")}; }
 
 }  // namespace bitkiln::cuda

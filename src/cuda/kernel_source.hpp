@@ -29,6 +29,7 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
 KernelSource gather_source();
 KernelSource route_source();
 KernelSource rounding_source(const KernelFormat& format);
+KernelSource norm_source(Real type, int width);
 KernelSource read_source();
 
 // The text of kernels/`kernel`.cuh between these definitions.

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <mutex>
 #include <tuple>
+#include <utility>
 
+#include "core/error.hpp"
 #include "cuda/transforms.hpp"
 
 namespace bitkiln::cuda {
@@ -153,6 +155,27 @@ void rotate_backward(const RotateCall& call, const RotateGradients& gradients, f
   }
   sum_parts(plan, workspace, plan.angles, gradients.angles, queue);
   sum_parts(plan, workspace + plan.angles, plan.scales, gradients.channel_scales, queue);
+}
+
+void rms_norm(const NormCall& call, const Queue& queue) {
+  supported_device(queue.device);
+  if (size_of(call.x.dtype) != 2 || call.width < 1 || call.width % kNormPiece != 0 ||
+      call.width > kWidestNorm || call.rows < 1 || !std::in_range<int>(call.rows)) {
+    fail("there is no kernel to normalise {} rows of {} {}", call.rows, call.width,
+         name_of(call.x.dtype));
+  }
+  if (!is_aligned(call.x.data, 16) || !is_aligned(call.weight, 16) || !is_aligned(call.y, 16))
+    fail("the rows to normalise are not aligned to 16 bytes");
+  const auto width = static_cast<int>(call.width);
+  const Turn turn = turn_in(queue);
+  const NormArguments arguments{call.x.data, call.weight, call.y, call.epsilon, turn.overlaps_next};
+  const OnDevice on_device(queue.device);
+  kernel_for<norm_source>(queue.device, real_of(call.x.dtype), width)
+      .launch({.blocks_x = static_cast<int>(call.rows),
+               .threads = norm_threads(width),
+               .overlaps_previous = turn.overlaps_previous,
+               .stream = turn.stream},
+              &arguments);
 }
 
 }  // namespace bitkiln::cuda

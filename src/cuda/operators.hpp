@@ -20,4 +20,17 @@ int64_t rotate_backward_floats(const RotateCall& call, int device);
 void rotate_backward(const RotateCall& call, const RotateGradients& gradients, float* workspace,
                      const Queue& queue);
 
+// Contiguous rows of 16-bit floats, aligned to 16 bytes. The next layer starts reading its weights
+// while this runs, which it cannot do behind torch's kernel.
+struct NormCall {
+  Reals x;
+  const void* weight;
+  void* y;
+  int64_t rows;
+  int64_t width;
+  float epsilon;
+};
+
+void rms_norm(const NormCall& call, const Queue& queue);
+
 }  // namespace bitkiln::cuda

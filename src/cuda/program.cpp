@@ -94,21 +94,6 @@ void Program::multiply(const Call& call, bool overlap) const {
   }
 }
 
-// About what DRAM delivers while a small kernel runs, from the start of each rank's share of K.
-Lookahead Program::lookahead(const Plan& plan, const MultiplyArguments& arguments) const {
-  const Problem& problem = planner_.problem();
-  if (problem.portable || plan.shape.routed || arguments.rows > 128) return {};
-  const std::string experiment = environment("BK_AHEAD");
-  const int64_t kBytesPerSm = experiment.empty() ? 32 * 1024 : std::stoi(experiment) * 1024;
-  const int parts = plan.shape.cluster;
-  const int blocks = problem.device.multiprocessors / parts * parts;
-  const int64_t part_pitch =
-      int64_t{matrix_.blocks(0) / parts} * problem.strips * matrix_.records().front().bytes();
-  const auto block_bytes =
-      static_cast<int>(std::min(kBytesPerSm, part_pitch * parts / blocks / 16 * 16));
-  return {arguments.records, part_pitch, parts, block_bytes > 0 ? blocks : 0, block_bytes};
-}
-
 void Program::multiply_run(const Call& run, int first_route, bool overlap) const {
   const Problem& problem = planner_.problem();
   const bool routed = run.routing != nullptr;
@@ -130,22 +115,19 @@ void Program::multiply_run(const Call& run, int first_route, bool overlap) const
   if (routed) {
     const RouteTables tables(run, run.workspace + workspace.routes);
     tables.launch_sort(*kernels.back(), run, choice.plan.shape.rows, next_turn());
-    arguments.routed = tables.for_multiply(run);
-    routing = {tables.sorted(),
-               static_cast<unsigned short*>(run.y),
-               run.routing->expert_stride,
-               static_cast<int>(blueprint_.out_features()),
-               first_route,
+    arguments.routed = tables.for_multiply(run, static_cast<int>(blueprint_.out_features()));
+    routing = {tables.sorted(), run.routing->expert_stride, first_route,
                static_cast<int>(run.routing->routes_per_row)};
   }
 
   if (input_.can_skip(run)) {
+    arguments.routed.first_route = routing.first_route;
+    arguments.routed.routes_per_row = routing.routes_per_row;
     arguments.x = static_cast<const char*>(run.x);
     arguments.x_lines = static_cast<int>(2 * blueprint_.in_features() / kLineBytes);
     arguments.x_pitch = 2 * (run.rows == 1 ? blueprint_.in_features() : run.x_stride);
   } else {
-    input_.launch(*kernels[kInputKernel], run, run.workspace,
-                  {routing, lookahead(choice.plan, arguments)}, next_turn());
+    input_.launch(*kernels[kInputKernel], run, run.workspace, routing, next_turn());
     arguments.x = reinterpret_cast<const char*>(run.workspace);
     arguments.x_lines = 2 * problem.blocks;
     arguments.x_pitch = i64{arguments.x_lines} * kLineBytes;
@@ -165,7 +147,7 @@ void Program::multiply_run(const Call& run, int first_route, bool overlap) const
   arguments.bias_type = real_of(run.bias_dtype);
   launch_multiply(*kernels[kFirstShape + choice.shape], problem, choice.plan, arguments,
                   next_turn());
-  if (!direct) output_.launch(*kernels[kOutputKernel], run, y, {routing}, next_turn());
+  if (!direct) output_.launch(*kernels[kOutputKernel], run, y, routing, next_turn());
 }
 
 std::string Program::explain(const Call& call) const {

@@ -28,7 +28,6 @@ class Program {
   struct Workspace;
 
   Workspace workspace_of(const Call& run) const;
-  Lookahead lookahead(const Plan& plan, const MultiplyArguments& arguments) const;
   void multiply_run(const Call& run, int first_route, bool overlap) const;
 
   const Blueprint& blueprint_;

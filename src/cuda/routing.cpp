@@ -1,6 +1,7 @@
 #include "cuda/routing.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -87,11 +88,12 @@ Planner::Choice RoutedPlanner::choose(int routes, int experts) const {
 RouteTables::RouteTables(const Call& run, std::byte* workspace)
     : tiles_(reinterpret_cast<RowTile*>(workspace)),
       sorted_(reinterpret_cast<SortedRoute*>(tiles_ + run.rows)),
-      count_(reinterpret_cast<int*>(sorted_ + run.rows)) {}
+      counts_(reinterpret_cast<RouteCounts*>(sorted_ + run.rows)) {}
 
 int64_t RouteTables::bytes(const Call& run) {
   if (run.routing == nullptr) return 0;
-  return static_cast<int64_t>(run.rows * (sizeof(RowTile) + sizeof(SortedRoute)) + sizeof(int));
+  return static_cast<int64_t>(run.rows * (sizeof(RowTile) + sizeof(SortedRoute)) +
+                              sizeof(RouteCounts));
 }
 
 void RouteTables::launch_sort(const Kernel& kernel, const Call& run, int tile_rows,
@@ -105,13 +107,17 @@ void RouteTables::launch_sort(const Kernel& kernel, const Call& run, int tile_ro
   const RouteArguments arguments{routing.ids,
                                  sorted_,
                                  tiles_,
-                                 count_,
+                                 counts_,
                                  routes,
                                  experts,
                                  tile_rows,
                                  routing.id_dtype == DType::kI64,
                                  turn.overlaps_next};
-  kernel.launch({.threads = std::min(kRouteThreads, aligned(std::max(routes, experts + 1), kLanes)),
+  // One SM's scattered writes would take longest.
+  const auto blocks =
+      static_cast<int>(std::bit_ceil(static_cast<unsigned>(pieces(routes, kRouteThreads))));
+  kernel.launch({.blocks_x = blocks,
+                 .threads = std::min(kRouteThreads, aligned(std::max(routes, experts + 1), kLanes)),
                  .shared_bytes = (experts + 1) * 4,
                  .overlaps_previous = turn.overlaps_previous,
                  .stream = turn.stream},

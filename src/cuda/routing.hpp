@@ -30,15 +30,17 @@ class RouteTables {
   static int64_t bytes(const Call& run);
 
   void launch_sort(const Kernel& kernel, const Call& run, int tile_rows, const Turn& turn) const;
-  RoutedTiles for_multiply(const Call& run) const {
-    return {count_, tiles_, sorted_, run.routing->expert_stride};
+  RoutedTiles for_multiply(const Call& run, int outputs) const {
+    return {
+        counts_, tiles_, sorted_, static_cast<unsigned short*>(run.y), run.routing->expert_stride,
+        outputs, 0,      0};
   }
   const SortedRoute* sorted() const { return sorted_; }
 
  private:
   RowTile* tiles_;
   SortedRoute* sorted_;
-  int* count_;
+  RouteCounts* counts_;
 };
 
 }  // namespace bitkiln::cuda

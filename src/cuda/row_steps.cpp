@@ -27,7 +27,8 @@ float norm_of(const RowTransform& steps) {
 InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
     : blueprint_(blueprint),
       multiprocessors_(problem.device.multiprocessors),
-      slots_(problem.blocks * kBlockSlots) {
+      slots_(problem.blocks * kBlockSlots),
+      rounds_(problem.rounds_activations) {
   const InputTransform& before = blueprint.outline.before;
   const bool changes =
       before.scales || before.hadamard || before.rotations || before.rounds_to_int8;
@@ -57,7 +58,9 @@ InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
 }
 
 bool InputSteps::can_skip(const Call& call) const {
-  return reads_in_place_ && call.routing == nullptr && has_aligned_rows(call) &&
+  // Rounding takes sorted rows, and a routed kernel a pitch of 32 bits.
+  if (call.routing != nullptr && (rounds_ || call.x_stride >= int64_t{1} << 31)) return false;
+  return reads_in_place_ && has_aligned_rows(call) &&
          (call.rows == 1 || call.x_stride >= blueprint_.in_features());
 }
 
@@ -67,8 +70,8 @@ KernelSource InputSteps::source() const {
 }
 
 void InputSteps::launch(const Kernel& kernel, const Call& call, void* staged,
-                        const RowContext& context, const Turn& turn) const {
-  if (!transform_ && !rotation_) return launch_gather(kernel, call, staged, context, turn);
+                        const RowRouting& routing, const Turn& turn) const {
+  if (!transform_ && !rotation_) return launch_gather(kernel, call, staged, routing, turn);
   TransformArguments arguments{};
   arguments.input = call.x;
   arguments.output = staged;
@@ -83,13 +86,13 @@ void InputSteps::launch(const Kernel& kernel, const Call& call, void* staged,
   arguments.outputs = slots_;
   arguments.rows = call.rows;
   if (rotation_)
-    return launch_rotation(kernel, *rotation_, arguments, multiprocessors_, context, turn);
+    return launch_rotation(kernel, *rotation_, arguments, multiprocessors_, routing, turn);
   arguments.scale = norm_of(*transform_);
-  launch_transform(kernel, *transform_, arguments, context, turn);
+  launch_transform(kernel, *transform_, arguments, routing, turn);
 }
 
 void InputSteps::launch_gather(const Kernel& kernel, const Call& call, void* staged,
-                               const RowContext& context, const Turn& turn) const {
+                               const RowRouting& routing, const Turn& turn) const {
   constexpr int kSharedBytes = 64 * 1024;
   constexpr int kPassSlots = kGatherThreads * kGatherRun;
   const auto rows = static_cast<int>(call.rows);
@@ -106,8 +109,7 @@ void InputSteps::launch_gather(const Kernel& kernel, const Call& call, void* sta
   const GatherArguments arguments{static_cast<const unsigned short*>(call.x),
                                   blueprint_.source_of_slot.in(call.packed),
                                   static_cast<unsigned short*>(staged),
-                                  context.routing,
-                                  context.lookahead,
+                                  routing,
                                   call.x_stride,
                                   rows,
                                   columns,
@@ -117,10 +119,10 @@ void InputSteps::launch_gather(const Kernel& kernel, const Call& call, void* sta
                                   whole_pieces,
                                   through_shared,
                                   turn.overlaps_next};
-  kernel.launch({context.blocks_across(parts, pieces(rows, block_rows)), pieces(rows, block_rows),
-                 kGatherThreads, through_shared ? block_rows * columns * 2 : 0, 1,
-                 turn.overlaps_previous, turn.stream},
-                &arguments);
+  kernel.launch(
+      {parts, pieces(rows, block_rows), kGatherThreads,
+       through_shared ? block_rows * columns * 2 : 0, 1, turn.overlaps_previous, turn.stream},
+      &arguments);
 }
 
 OutputSteps::OutputSteps(const Blueprint& blueprint, const Problem& problem)
@@ -139,7 +141,7 @@ bool OutputSteps::can_skip(const Call& call) const {
 }
 
 void OutputSteps::launch(const Kernel& kernel, const Call& call, const void* staged,
-                         const RowContext& context, const Turn& turn) const {
+                         const RowRouting& routing, const Turn& turn) const {
   TransformArguments arguments{};
   arguments.input = staged;
   arguments.output = call.y;
@@ -153,7 +155,7 @@ void OutputSteps::launch(const Kernel& kernel, const Call& call, const void* sta
   arguments.inputs = transforms_ ? static_cast<int>(blueprint_.matrix.channels) : arguments.outputs;
   arguments.rows = call.rows;
   arguments.scale = norm_of(transform_);
-  launch_transform(kernel, transform_, arguments, context, turn);
+  launch_transform(kernel, transform_, arguments, routing, turn);
 }
 
 }  // namespace bitkiln::cuda

@@ -16,16 +16,17 @@ class InputSteps {
   // Whether the multiplication can read this x as it is.
   bool can_skip(const Call& call) const;
   KernelSource source() const;
-  void launch(const Kernel& kernel, const Call& call, void* staged, const RowContext& context,
+  void launch(const Kernel& kernel, const Call& call, void* staged, const RowRouting& routing,
               const Turn& turn) const;
 
  private:
   void launch_gather(const Kernel& kernel, const Call& call, void* staged,
-                     const RowContext& context, const Turn& turn) const;
+                     const RowRouting& routing, const Turn& turn) const;
 
   const Blueprint& blueprint_;
   int multiprocessors_;
   int slots_;
+  bool rounds_;
   bool reads_in_place_;
   // At most one; neither if the numbers only move.
   std::optional<RowTransform> transform_;
@@ -43,7 +44,7 @@ class OutputSteps {
   bool transforms() const { return transforms_; }
   int64_t staged_stride() const { return round_up(blueprint_.matrix.channels, kStripChannels); }
   KernelSource source() const { return transform_source(transform_); }
-  void launch(const Kernel& kernel, const Call& call, const void* staged, const RowContext& context,
+  void launch(const Kernel& kernel, const Call& call, const void* staged, const RowRouting& routing,
               const Turn& turn) const;
 
  private:

@@ -20,10 +20,9 @@ void check_fits(std::string_view what, int64_t entries, int64_t bytes, const Dev
        bytes + kStaticBytes, device.name, device.shared_memory);
 }
 
-void complete(TransformArguments& arguments, const RowContext& context, const Turn& turn) {
+void complete(TransformArguments& arguments, const RowRouting& routing, const Turn& turn) {
   note_alignment(arguments);
-  arguments.routing = context.routing;
-  arguments.lookahead = context.lookahead;
+  arguments.routing = routing;
   arguments.overlaps = turn.overlaps_next;
 }
 
@@ -42,10 +41,6 @@ int tile_rows_for(const RowRotation& rotation, int64_t rows, int strips, int mul
 
 Real real_of(DType dtype) {
   return dtype == DType::kF16 ? Real::kF16 : dtype == DType::kBF16 ? Real::kBF16 : Real::kF32;
-}
-
-int RowContext::blocks_across(int with_work, int blocks_down) const {
-  return std::max(with_work, pieces(lookahead.blocks, blocks_down));
 }
 
 RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& device) {
@@ -104,32 +99,31 @@ int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int t
 }
 
 void launch_transform(const Kernel& kernel, const RowTransform& steps, TransformArguments arguments,
-                      const RowContext& context, const Turn& turn) {
-  complete(arguments, context, turn);
+                      const RowRouting& routing, const Turn& turn) {
+  complete(arguments, routing, turn);
   const auto rows = static_cast<int>(arguments.rows);
-  if (context.routing.sorted == nullptr) arguments.rows_ahead = trial("BK_ROWS_AHEAD", 0);
-  kernel.launch({context.blocks_across(pieces(arguments.outputs, steps.span_outputs()), rows), rows,
-                 steps.threads, static_cast<int>(steps.shared_bytes()), 1, turn.overlaps_previous,
-                 turn.stream},
+  if (routing.sorted == nullptr) arguments.rows_ahead = trial("BK_ROWS_AHEAD", 0);
+  kernel.launch({pieces(arguments.outputs, steps.span_outputs()), rows, steps.threads,
+                 static_cast<int>(steps.shared_bytes()), 1, turn.overlaps_previous, turn.stream},
                 &arguments);
 }
 
 void launch_rotation(const Kernel& kernel, const RowRotation& rotation,
-                     TransformArguments arguments, int multiprocessors, const RowContext& context,
+                     TransformArguments arguments, int multiprocessors, const RowRouting& routing,
                      const Turn& turn) {
-  complete(arguments, context, turn);
+  complete(arguments, routing, turn);
   const int strips = pieces(arguments.outputs, rotation.strip);
   // Each routed row may have tables of its own.
-  const bool routed = context.routing.sorted != nullptr;
+  const bool routed = routing.sorted != nullptr;
   arguments.tile_rows =
       routed ? 1 : tile_rows_for(rotation, arguments.rows, strips, multiprocessors);
   const int parts = routed ? static_cast<int>(arguments.rows)
                            : rotation_parts(rotation, arguments.rows, arguments.outputs,
                                             arguments.tile_rows, multiprocessors);
-  kernel.launch({context.blocks_across(strips, parts), parts, rotation.threads,
-                 RotationLayout(rotation, arguments.tile_rows, false).bytes, 1,
-                 turn.overlaps_previous, turn.stream},
-                &arguments);
+  kernel.launch(
+      {strips, parts, rotation.threads, RotationLayout(rotation, arguments.tile_rows, false).bytes,
+       1, turn.overlaps_previous, turn.stream},
+      &arguments);
 }
 
 }  // namespace bitkiln::cuda

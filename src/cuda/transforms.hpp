@@ -8,15 +8,6 @@ namespace bitkiln::cuda {
 
 Real real_of(DType dtype);
 
-// What such a kernel does besides its steps.
-struct RowContext {
-  RowRouting routing{};
-  Lookahead lookahead{};
-
-  // Thread blocks beyond those with work only look ahead.
-  int blocks_across(int with_work, int blocks_down) const;
-};
-
 inline bool is_aligned(const void* pointer, uintptr_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
@@ -35,9 +26,9 @@ int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int t
 
 // The caller has set the arguments' arrays and sizes. The first takes up to 65535 rows.
 void launch_transform(const Kernel& kernel, const RowTransform& steps, TransformArguments arguments,
-                      const RowContext& context, const Turn& turn);
+                      const RowRouting& routing, const Turn& turn);
 void launch_rotation(const Kernel& kernel, const RowRotation& rotation,
-                     TransformArguments arguments, int multiprocessors, const RowContext& context,
+                     TransformArguments arguments, int multiprocessors, const RowRouting& routing,
                      const Turn& turn);
 
 }  // namespace bitkiln::cuda

@@ -88,6 +88,11 @@ TEST_P(ForArch, RaggedLayers) {
   }
 }
 
+TEST_P(ForArch, RmsNorm) {
+  for (const int width : {8, 4104, kWidestNorm})
+    expect_clean(norm_source(Real::kBF16, width), usual_devices(GetParam()).front());
+}
+
 TEST_P(ForArch, ByteOperands) {
   for (const char* name : {"awq/gemm_g128", "fp8/block128_multiply_partial"}) {
     Problem problem =

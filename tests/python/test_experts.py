@@ -48,6 +48,22 @@ def test_any_number_of_tokens(gpu, tokens):
     assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
 
 
+@pytest.mark.parametrize("k", [192, 200])
+def test_a_row_of_x_for_each_route(gpu, k):
+    stored = [gptq(k, 100, group_size=8) for _ in range(3)]
+    x, ids = activations(300, 2, k + 8, device=gpu)[..., :k], torch.randint(-1, 3, (300, 2))
+    assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_rounded_activations(gpu, tokens):
+    stored = [gptq(256, 64) for _ in range(3)]
+    experts = bitkiln.Experts(one.layer(gpu, activations="int8") for one in stored)
+    x, ids = torch.randint(-127, 128, (tokens, 256)).half(), torch.randint(-1, 3, (tokens, 2))
+    x[:, 0] = 127  # so that rounding changes nothing
+    assert_matches(experts(x.to(gpu), ids.to(gpu)), expected(stored, x, ids))
+
+
 def test_a_graph_follows_new_ids(stored, gpu):
     experts, x, ids = stack(stored, gpu), activations(5, 256, device=gpu), IDS.to(gpu)
     experts(x, ids)

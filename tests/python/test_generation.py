@@ -3,6 +3,8 @@ import torch
 
 import bitkiln
 from bitkiln._generation import Sampler, generate
+from bitkiln._shortcuts import rms_norm
+from layers import assert_matches
 from models import PROMPT, placement, write_dense, write_pair
 
 
@@ -70,3 +72,15 @@ def test_sampler_follows_the_odds_within_top_p():
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, 4)
     shares = Sampler(1.0, top_p=0.9)(logits).flatten().bincount(minlength=4) / 20_000
     assert shares.tolist() == pytest.approx([0.15 / 0.95, 0.5 / 0.95, 0, 0.3 / 0.95], abs=0.015)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [8, 100, 4104, 16384])
+def test_rms_norm(device, dtype, width):
+    x = (torch.randn(3, 2, width + 1, device=device) * 300).to(dtype)[..., 1:]
+    x[0, 0] = 0
+    weight = torch.randn(width, device=device).to(dtype)
+    wide = x.double()
+    expected = wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.double()
+    assert_matches(rms_norm(x, weight, 1e-5), expected.cpu())
+    assert_matches(rms_norm(x[1, 1], weight, 1e-5), expected[1, 1].cpu())

@@ -49,7 +49,7 @@ BITKILN_INLINE void accumulate_by_warp(Accumulator& warp, const Share<kIndex>& s
   for (; block < share.blocks; block += kShape.teams) {
     DecoderOf<kFormat, kScaling> decoders[kWarpStrips];
     reader.await_and_read(warp, share.unit_factors + block * kFormat.units(), decoders);
-    warp.x.await_filled();
+    warp.await_x();
     multiply_block(warp, decoders, x);
     warp.weights.release();
     warp.x.release();
@@ -80,7 +80,7 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
         BITKILN_UNROLL
         for (u32& pair : batch[i]) pin(pair);
       }
-      if (first == 0) warp.x.await_filled();
+      if (first == 0) warp.await_x();
       begin_wgmma_batch();
       BITKILN_UNROLL
       for (int i = 0; i < kBatch * kWarpStrips; ++i) {

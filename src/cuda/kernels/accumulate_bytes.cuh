@@ -68,7 +68,7 @@ BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& sha
       PassOperands<Decode> operands;
       BITKILN_UNROLL
       for (int i = 0; i < Decode::kPassInstructions; ++i) decoder.decode(pass, i, operands[i]);
-      if (index == 0) warp.x.await_filled();
+      if (index == 0) warp.await_x();
       PassSums<Decode> sums;
       if constexpr (kShape.engine == Engine::kWarpgroups) {
         multiply_pass_by_warpgroup<Decode>(warp, pass, operands, sums);

@@ -31,6 +31,13 @@ struct Accumulator {
     x.advance(kStageStride);
   }
 
+  BITKILN_INLINE void await_x() const {
+    x.await_filled();
+    // wgmma reads shared memory as the copy engine does, and not as cp.async wrote it.
+    if constexpr (kShape.engine == Engine::kWarpgroups && !kShape.x_by_tensor_map())
+      publish_to_copy_engine();
+  }
+
   // Lets a stage go by without using it.
   BITKILN_INLINE void pass() {
     weights.await_filled();

@@ -40,8 +40,8 @@ struct KernelShape {
   bool byte_operands = false;   // x was rounded to int8 or FP8, for the 8-bit tensor cores
 
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
-  // One row comes sooner by cp.async than a tensor map's descriptor does.
-  constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1; }
+  // One row comes sooner by cp.async than a tensor map's descriptor does, and routes are scattered.
+  constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1 && !routed; }
   constexpr bool splits_k() const { return teams * cluster > 1; }
   // A thread block that sums no partial results takes tile after tile.
   constexpr bool persistent() const { return !splits_k() && (rows > 16 || routed); }
@@ -125,7 +125,7 @@ struct Tiling {
   int band = 1;  // row tiles that run side by side, and so share weights in L2
 };
 
-// Routes are sorted by expert, and staged as rows of x in that order.
+// Routes are sorted by expert.
 constexpr int kNoExpert = -1;
 constexpr int kUnknownExpert = -2;
 
@@ -140,12 +140,21 @@ struct alignas(16) RowTile {
   int rows;
 };
 
-// Written by an earlier kernel.
+struct RouteCounts {
+  int tiles;
+  int with_expert;  // the other routes are sorted last
+};
+
+// The tables are written by an earlier kernel.
 struct RoutedTiles {
-  const int* count;
+  const RouteCounts* counts;
   const RowTile* tiles;
   const SortedRoute* sorted;
+  unsigned short* final_y;  // for the routes without an expert
   i64 expert_stride;
+  int outputs;
+  int first_route;     // counted from the first of x's first row
+  int routes_per_row;  // or 0 if the rows of x are sorted already
 };
 
 constexpr int kMaxSegments = 8;

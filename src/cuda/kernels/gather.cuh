@@ -50,14 +50,12 @@ extern "C" __global__ void __launch_bounds__(kGatherThreads)
   const int slot = blockIdx.x * call.block_slots + threadIdx.x * kGatherRun;
   const bool routed = call.routing.sorted != nullptr;
   Sources sources = sources_at(call, routed ? nullptr : call.sources, slot);
-  look_ahead(call.lookahead);
-  if (blockIdx.x * call.block_slots >= call.slots) return;
   follow_previous_kernel(call.overlaps);
 
   const int first_row = blockIdx.y * call.block_rows;
   const int rows = min(call.block_rows, call.rows - first_row);
   const RowOrigin origin = origin_of(call.routing, first_row);
-  if (origin.expert < 0) return fill_unrouted(call.routing, origin);
+  if (origin.expert < 0) return;
   const int* table = origin.table(call.sources);
   if (routed) sources = sources_at(call, table, slot);
   const unsigned short* x = call.x + origin.x_row * call.x_stride;

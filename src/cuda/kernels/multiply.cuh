@@ -135,6 +135,7 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
     if (kShape.routed || call.bias != nullptr) await_previous_kernel();
   }
   for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
+  if constexpr (kShape.routed) fill_unrouted(call, index);
   if constexpr (kShape.stages_outputs) await_box_stores();
 }
 

@@ -143,9 +143,29 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   if constexpr (!kHopper) await_copies();
 }
 
+// Which row of x each row of a tile is. If they are routed, each lane keeps every 32nd.
+struct TileRows {
+  int kept[pieces(kShape.rows, kLanes)];
+
+  BITKILN_INLINE TileRows(const MultiplyArguments& call, const Tile& tile) {
+    const RoutedTiles& routed = call.routed;
+    BITKILN_UNROLL
+    for (int i = 0; kShape.routed && i < pieces(kShape.rows, kLanes); ++i) {
+      kept[i] = tile.first_row + min(i * kLanes + lane_index(), tile.rows - 1);
+      if (routed.routes_per_row > 0)
+        kept[i] = (routed.first_route + routed.sorted[kept[i]].route) / routed.routes_per_row;
+    }
+  }
+
+  // Row `first + offset`, where `first` is a constant and both are in the same 32.
+  BITKILN_INLINE int at(int first, int offset) const {
+    return __shfl_sync(kAllLanes, kept[first / kLanes], first % kLanes + offset);
+  }
+};
+
 // Eight threads copy one line. Whatever lies outside x becomes zeros.
-BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile, int first_block,
-                                 u32 stage, u32 thread) {
+BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile,
+                                 const TileRows& rows, int first_block, u32 stage, u32 thread) {
   constexpr int kPieces = 8 * kBlockLines;
   constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / kPieces;
   constexpr int kBlocksAtOnce = kRingThreads / kPieces / kRowsAtOnce;
@@ -160,7 +180,9 @@ BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile
     const u32 destination = stage + x_offset(kBlockLines * block + piece / 8, row, piece % 8);
     BITKILN_UNROLL
     for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
-      // Four rows on, the swizzle has flipped one bit.
+      if constexpr (kShape.routed)
+        source = call.x + byte + u64{u32(rows.at(ahead, row))} * u32(call.x_pitch);
+      // The swizzle flips bits of the piece by those of the row.
       copy_async((destination ^ ahead % 8 * 16) + ahead * kLineBytes, source, ahead < rows_left);
       source += kRowsAtOnce * call.x_pitch;
     }
@@ -171,6 +193,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
   XRing ring{base};
   if constexpr (kHopper) await_previous_kernel();
   for_each_tile(call, [&](const Tile& tile) {
+    const TileRows rows(call, tile);
     for_each_share(call, tile, [&](const auto& share) {
       BITKILN_ROLLED
       for (int block = 0; block < share.blocks; block += kShape.stage_blocks) {
@@ -181,7 +204,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
           copy_box(stage, call.x_map, tile.first_row, kBlockLines * (share.first_block + block),
                    ring.filled());
         } else {
-          copy_x_stage(call, tile, share.first_block + block, stage, thread);
+          copy_x_stage(call, tile, rows, share.first_block + block, stage, thread);
           arrive_after_copies(ring.filled());
         }
         ring.advance();

@@ -71,14 +71,12 @@ BITKILN_INLINE void rotate_rows(const TransformArguments& call, const RowOrigin&
 extern "C" __global__ void __launch_bounds__(kThreads)
     bitkiln_rotate(const __grid_constant__ TransformArguments call) {
   extern __shared__ __align__(128) char shared[];
-  look_ahead(call.lookahead);
-  if (blockIdx.x * kStrip >= call.outputs) return;
 #if __CUDA_ARCH__ >= 900
   if (call.overlaps) let_next_kernel_start();
 #endif
   if (kRotation.from_angles || call.routing.sorted != nullptr) follow_previous_kernel(false);
   const RowOrigin origin = origin_of(call.routing, blockIdx.y);
-  if (origin.expert < 0) return fill_unrouted(call.routing, origin);
+  if (origin.expert < 0) return;
 
   constexpr int kMost = kRotation.most_tile_rows;
   if constexpr (kMost > 1) {

@@ -3,8 +3,9 @@
 #include "cuda/kernels/ptx.cuh"
 #include "cuda/kernels/row_config.hpp"
 
-// Sorts routes by expert and cuts each expert's rows into tiles, in one thread block. The order
-// within an expert depends on timing, but a row's result does not depend on its place.
+// Sorts routes by expert and cuts each expert's rows into tiles. Every thread block counts all the
+// routes, so none waits for another, and writes for its own share of the experts. The order within
+// an expert depends on timing, but a row's result does not depend on its place.
 namespace bitkiln::cuda {
 
 // Ids that name no expert share the last bucket.
@@ -15,6 +16,29 @@ BITKILN_INLINE int bucket_of(const RouteArguments& call, i64 id) {
 BITKILN_INLINE i64 id_of(const RouteArguments& call, int route) {
   return call.ids_are_wide ? static_cast<const i64*>(call.ids)[route]
                            : static_cast<const int*>(call.ids)[route];
+}
+
+BITKILN_INLINE bool is_own(int bucket) { return (bucket & (gridDim.x - 1)) == blockIdx.x; }
+
+// Loads several ids before it uses one.
+template <class Body>
+BITKILN_INLINE void for_each_route(const RouteArguments& call, Body body) {
+  constexpr int kAtOnce = 16;
+  BITKILN_ROLLED
+  for (int first = threadIdx.x; first < call.routes; first += kAtOnce * blockDim.x) {
+    i64 ids[kAtOnce];
+    BITKILN_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int route = first + i * blockDim.x;
+      if (route < call.routes) ids[i] = id_of(call, route);
+    }
+    BITKILN_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int route = first + i * blockDim.x;
+      if (route >= call.routes) break;
+      body(route, ids[i]);
+    }
+  }
 }
 
 // The sum of `value` over the threads before this one.
@@ -39,9 +63,7 @@ extern "C" __global__ void __launch_bounds__(kRouteThreads)
   for (int i = threadIdx.x; i < buckets; i += blockDim.x) cursors[i] = 0;
   follow_previous_kernel(call.overlaps);
   __syncthreads();
-  _Pragma("unroll 4") for (int route = threadIdx.x; route < call.routes; route += blockDim.x) {
-    atomicAdd(cursors + bucket_of(call, id_of(call, route)), 1);
-  }
+  for_each_route(call, [&](int, i64 id) { atomicAdd(cursors + bucket_of(call, id), 1); });
   __syncthreads();
 
   // Rows are counted in the low half of a sum, and tiles in the high half.
@@ -56,20 +78,19 @@ extern "C" __global__ void __launch_bounds__(kRouteThreads)
   for (int bucket = first; bucket < end; ++bucket) {
     const int rows = cursors[bucket];
     cursors[bucket] = row;
-    if (bucket == call.experts) *call.tile_count = tile;
-    for (int done = 0; done < rows && bucket < call.experts; done += call.tile_rows) {
-      call.tiles[tile++] = {bucket, row + done, min(call.tile_rows, rows - done)};
+    if (bucket == call.experts && is_own(bucket)) *call.counts = {tile, row};
+    for (int done = 0; done < rows && bucket < call.experts; done += call.tile_rows, ++tile) {
+      if (is_own(bucket)) call.tiles[tile] = {bucket, row + done, min(call.tile_rows, rows - done)};
     }
     row += rows;
   }
   __syncthreads();
 
-  _Pragma("unroll 4") for (int route = threadIdx.x; route < call.routes; route += blockDim.x) {
-    const i64 id = id_of(call, route);
+  for_each_route(call, [&](int route, i64 id) {
     const int bucket = bucket_of(call, id);
     const int expert = bucket < call.experts ? bucket : id == -1 ? kNoExpert : kUnknownExpert;
-    call.sorted[atomicAdd(cursors + bucket, 1)] = {route, expert};
-  }
+    if (is_own(bucket)) call.sorted[atomicAdd(cursors + bucket, 1)] = {route, expert};
+  });
 }
 
 }  // namespace bitkiln::cuda

@@ -11,7 +11,7 @@ struct RouteArguments {
   const void* ids;
   SortedRoute* sorted;
   RowTile* tiles;
-  int* tile_count;
+  RouteCounts* counts;
   int routes;
   int experts;
   int tile_rows;
@@ -22,20 +22,9 @@ struct RouteArguments {
 // Null `sorted` means that there is one layer, and rows keep their order.
 struct RowRouting {
   const SortedRoute* sorted;
-  unsigned short* y;
   i64 expert_stride;
-  int outputs;
   int first_route;  // counted from the first of x's first row
   int routes_per_row;
-};
-
-// Each of `blocks` thread blocks prefetches a piece, dealt in turn from `parts` places.
-struct Lookahead {
-  const char* start;
-  i64 part_pitch;
-  int parts;
-  int blocks;
-  int block_bytes;
 };
 
 constexpr int kGatherThreads = 256;
@@ -47,7 +36,6 @@ struct GatherArguments {
   const int* sources;  // null: slot s takes column s
   unsigned short* out;
   RowRouting routing;
-  Lookahead lookahead;
   i64 x_stride;
   int rows;
   int columns;
@@ -68,6 +56,22 @@ struct RoundingArguments {
   i64 x_pitch;
   int x_lines;
   int steps;
+  bool overlaps;
+};
+
+constexpr int kNormPiece = 8;  // entries that a thread moves at once
+constexpr int kWidestNorm = 16384;
+
+// Few enough to share an SM with the multiplication that starts behind them.
+constexpr int norm_threads(int width) {
+  return width < 256 * kNormPiece ? aligned(width / kNormPiece, kLanes) : 256;
+}
+
+struct NormArguments {
+  const void* x;
+  const void* weight;
+  void* y;
+  float epsilon;
   bool overlaps;
 };
 

@@ -40,7 +40,7 @@ template <class Body>
 BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
   if constexpr (kShape.routed) {
     const u32 across = call.tiling.channel_tiles;
-    const u32 count = across * *call.routed.count;
+    const u32 count = across * call.routed.counts->tiles;
     BITKILN_ROLLED
     for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
       body(tile_at(call, index / across, index % across));

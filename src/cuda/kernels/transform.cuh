@@ -318,11 +318,9 @@ class Span {
 extern "C" __global__ void __launch_bounds__(kThreads, kSteps.output == Real::kF32 ? 1 : 0)
     bitkiln_transform(const __grid_constant__ TransformArguments call) {
   extern __shared__ __align__(16) float staged[];
-  look_ahead(call.lookahead);
-  if (blockIdx.x * kSteps.span_outputs() >= call.outputs) return;
   if (call.routing.sorted != nullptr) follow_previous_kernel(call.overlaps);
   const RowOrigin origin = origin_of(call.routing, blockIdx.y);
-  if (origin.expert < 0) return fill_unrouted(call.routing, origin);
+  if (origin.expert < 0) return;
   Span(call, origin, staged).transform();
 }
 

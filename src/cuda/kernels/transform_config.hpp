@@ -101,7 +101,6 @@ struct TransformArguments {
   const float* output_scales;
   const void* bias;  // may be null in any case
   RowRouting routing;
-  Lookahead lookahead;
   i64 input_stride;
   i64 output_stride;
   i64 rows;

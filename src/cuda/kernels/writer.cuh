@@ -100,6 +100,21 @@ BITKILN_INLINE void write_through_shared(const MultiplyArguments& call, const Ti
   }
 }
 
+// A route without an expert gives zeros. One with an unknown expert gives NaN, as the host cannot
+// look at the ids without waiting for them.
+BITKILN_INLINE void fill_unrouted(const MultiplyArguments& call, int warp) {
+  const RoutedTiles& routed = call.routed;
+  BITKILN_ROLLED
+  for (int row = routed.counts->with_expert + warp * gridDim.x + blockIdx.x; row < call.rows;
+       row += kShape.math_warps() * gridDim.x) {
+    const SortedRoute sorted = routed.sorted[row];
+    for (int i = lane_index(); i < routed.outputs; i += kLanes) {
+      routed.final_y[i64{sorted.route} * routed.outputs + i] =
+          sorted.expert == kNoExpert ? 0 : 0x7FFF;
+    }
+  }
+}
+
 // Writes fragments straight from registers.
 struct FragmentWriter : ChannelTerms {
   char* y;
