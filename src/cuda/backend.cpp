@@ -45,7 +45,8 @@ class CudaBackend final : public Backend {
   }
 
   int64_t workspace_bytes(const Call& call) const override {
-    return program_for(call.dtype, call.device).workspace_bytes(call);
+    // Every engine needs the same, so a call is spared one search of the environment.
+    return program_for(call.dtype, call.device, false).workspace_bytes(call);
   }
 
   void multiply(const Call& call) const override {
@@ -67,29 +68,27 @@ class CudaBackend final : public Backend {
         .explain({.dtype = dtype, .rows = rows, .x_stride = blueprint_.in_features()});
   }
 
-  std::unique_ptr<Program> program_on(const Device& device, DType dtype) const {
+  std::unique_ptr<Program> program_on(const Device& device, DType dtype, bool portable) const {
     check_supported(device);
     if (options_.activations == Activations::kFp8 && device.capability < kOldestWithFp8) {
       fail("{} is {}; activations=\"fp8\" needs sm_{} or later", device.name, device.arch(),
            kOldestWithFp8);
     }
-    Problem problem =
-        problem_of(blueprint_, matrix_, activation_type(dtype), device, portable_is_forced());
+    Problem problem = problem_of(blueprint_, matrix_, activation_type(dtype), device, portable);
     problem.batch_invariant = options_.batch_invariant;
     problem.rounds_activations = options_.activations != Activations::kExact;
     return std::make_unique<Program>(blueprint_, matrix_, problem);
   }
 
  private:
-  const Program& program_for(DType dtype, int index) const {
+  const Program& program_for(DType dtype, int index, bool portable = portable_is_forced()) const {
     const Device& gpu = device(index);
-    const int variant =
-        2 * static_cast<int>(activation_type(dtype)) + (portable_is_forced() ? 1 : 0);
+    const int variant = 2 * static_cast<int>(activation_type(dtype)) + (portable ? 1 : 0);
     auto& known = programs_[index][variant];
     if (const Program* program = known.load(std::memory_order_acquire)) return *program;
     const std::scoped_lock lock(planning_);
     if (known.load() == nullptr) {
-      auto program = program_on(gpu, dtype);
+      auto program = program_on(gpu, dtype, portable);
       program->bind(index);
       known.store(owned_programs_.emplace_back(std::move(program)).get());
     }
@@ -120,7 +119,8 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
   const CudaBackend backend(blueprint, options);
   std::vector<KernelSource> sources;
   for (const Device& model : models) {
-    for (KernelSource& source : backend.program_on(model, dtype)->sources(routed)) {
+    for (KernelSource& source :
+         backend.program_on(model, dtype, portable_is_forced())->sources(routed)) {
       if (std::ranges::count(sources, source.text, &KernelSource::text) == 0) {
         sources.push_back(std::move(source));
       }

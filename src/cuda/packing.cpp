@@ -283,7 +283,10 @@ void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& t
     }
   });
   if (!matrix.scales) return;
-  const std::vector<float> normalizers = normalizers_of(matrix, threads);
+  const std::vector<float> normalizers =
+      records_.front().has_fixed_normalizer()
+          ? std::vector(format_.channels, std::ldexp(1.0F, kFixedNormalizerExponent))
+          : normalizers_of(matrix, threads);
   std::memcpy(bytes + normalizers_offset_, normalizers.data(), normalizers.size() * sizeof(float));
 }
 

@@ -79,7 +79,7 @@ bool fits_registers(const Problem& problem, const KernelShape& shape) {
   for (const RecordFormat& format : problem.format.segments) {
     extra = std::max(extra, registers_beyond_shape(format, shape));
   }
-  if (problem.format.segments.size() > 1) extra += 4;
+  if (problem.format.segments.size() > 1) extra += 8;
   return shape.needed_registers() + extra <= register_limit(shape);
 }
 

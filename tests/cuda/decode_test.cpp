@@ -194,6 +194,8 @@ TEST(Decoder, ScalesOfOneByteOrLess) {
   Weight weight = testing::random_weight_of(Element::kE2M1, {128, 16, 4, 16});
   weight.scale.values = testing::random_bytes(DType::kE4M3, {16, 8}, 0, 0x7E);
   expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE4M3}>(weight);
+  weight.scale.values = testing::random_bytes(DType::kE4M3, {16, 8}, 0x80, 0xFE);
+  expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE4M3}>(weight);
   weight.scale.values = testing::random_bytes(DType::kE8M0, {16, 8}, 100, 110);
   expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE8M0}>(weight);
 

@@ -154,11 +154,14 @@ struct TrellisCodes {
     const int index = pair % 2 * 4 + pair / 2 % 2 * 2;
     const u32 first = hash(state(record, pair / 4, index));
     const u32 second = hash(state(record, pair / 4, index + 1));
-    const u32 lows = pick_bytes(first, second, 0x5410);
     if constexpr (kFormat.element == Element::kTrellisMul1) {
-      return pair_fma<Real::kF16>(lows, twice(0x1EEE), twice(0xC931));
+      return pair_fma<Real::kF16>(pick_bytes(first, second, 0x5410), twice(0x1EEE), twice(0xC931));
     }
-    return Half::add(lows, pick_bytes(first, second, 0x7632));
+    // The integer unit is the busier one, so each sum is made before the two are paired.
+    const auto sum = [](u32 halves) {
+      return Half::add(repeat_half(halves, 0), repeat_half(halves, 1));
+    };
+    return pick_bytes(sum(first), sum(second), 0x5410);
   }
 };
 
@@ -240,6 +243,12 @@ struct Decoder {
 
   // This and the next give one half for each of the lane's rows.
   BITKILN_INLINE u32 normalized_scales(int unit) const {
+    if constexpr (kFormat.has_fixed_normalizer()) {
+      using Scales = MinifloatCodes<kType, Element::kE4M3>;
+      constexpr int kShift = kFixedNormalizerExponent - Scales::kExponent + (kLifts ? 15 : 0);
+      const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x1404 : 0x3424);
+      return Type::multiply(Scales::decode(&both, 1), Type::power(kShift));
+    }
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
   }
 

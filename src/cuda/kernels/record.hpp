@@ -35,6 +35,8 @@ constexpr int aligned(int size, int alignment) { return pieces(size, alignment) 
 // largest starts to lose bits. A matrix that has one gets negative normalizers, and is not folded.
 constexpr float kFoldableScaleRatio = 32;
 
+constexpr int kFixedNormalizerExponent = -9;
+
 struct RecordFormat {
   Element element = Element::kInteger;
   int bits = 4;
@@ -90,6 +92,11 @@ struct RecordFormat {
     return element == Element::kInteger && !has_zero_points && !rounds_to_int8 &&
            (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kNone &&
            scales != ScaleKind::kSquared;
+  }
+
+  // NVFP4's scales times 2^-9 are below 1, and every product with a code is exact.
+  constexpr bool has_fixed_normalizer() const {
+    return element == Element::kE2M1 && scales == ScaleKind::kE4M3;
   }
 
   // Copies move multiples of 16 bytes.

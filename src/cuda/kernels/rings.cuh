@@ -143,49 +143,82 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   if constexpr (!kHopper) await_copies();
 }
 
-// Which row of x each row of a tile is. If they are routed, each lane keeps every 32nd.
-struct TileRows {
-  int kept[pieces(kShape.rows, kLanes)];
+// Eight threads copy one line.
+constexpr int kBlockPieces = 8 * kBlockLines;
+constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / kBlockPieces;
 
-  BITKILN_INLINE TileRows(const MultiplyArguments& call, const Tile& tile) {
-    const RoutedTiles& routed = call.routed;
-    BITKILN_UNROLL
-    for (int i = 0; kShape.routed && i < pieces(kShape.rows, kLanes); ++i) {
-      kept[i] = tile.first_row + min(i * kLanes + lane_index(), tile.rows - 1);
-      if (routed.routes_per_row > 0)
-        kept[i] = (routed.first_route + routed.sorted[kept[i]].route) / routed.routes_per_row;
-    }
-  }
+// The rows of a tile that lie one after another in x. Whatever lies outside x becomes zeros.
+struct ConsecutiveRows {
+  const MultiplyArguments& call;
+  const Tile& tile;
 
-  // Row `first + offset`, where `first` is a constant and both are in the same 32.
-  BITKILN_INLINE int at(int first, int offset) const {
-    return __shfl_sync(kAllLanes, kept[first / kLanes], first % kLanes + offset);
-  }
-};
-
-// Eight threads copy one line. Whatever lies outside x becomes zeros.
-BITKILN_INLINE void copy_x_stage(const MultiplyArguments& call, const Tile& tile,
-                                 const TileRows& rows, int first_block, u32 stage, u32 thread) {
-  constexpr int kPieces = 8 * kBlockLines;
-  constexpr int kRowsAtOnce = kShape.rows == 1 ? 1 : kRingThreads / kPieces;
-  constexpr int kBlocksAtOnce = kRingThreads / kPieces / kRowsAtOnce;
-  const u32 piece = thread % kPieces;
-  const u32 row = thread / kPieces % kRowsAtOnce;
-  BITKILN_ROLLED
-  for (u32 block = thread / kPieces / kRowsAtOnce; block < kShape.stage_blocks;
-       block += kBlocksAtOnce) {
-    const int byte = ((first_block + block) * kPieces + piece) * 16;
-    const int rows_left = byte < call.x_lines * kLineBytes ? tile.rows - row : 0;
+  BITKILN_INLINE void copy(u32 destination, u32 row, int byte, bool present) const {
+    const int rows_left = present ? tile.rows - row : 0;
     const char* source = call.x + (tile.first_row + row) * call.x_pitch + byte;
-    const u32 destination = stage + x_offset(kBlockLines * block + piece / 8, row, piece % 8);
     BITKILN_UNROLL
     for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
-      if constexpr (kShape.routed)
-        source = call.x + byte + u64{u32(rows.at(ahead, row))} * u32(call.x_pitch);
       // The swizzle flips bits of the piece by those of the row.
       copy_async((destination ^ ahead % 8 * 16) + ahead * kLineBytes, source, ahead < rows_left);
       source += kRowsAtOnce * call.x_pitch;
     }
+  }
+};
+
+// The rows of a tile's routes. Those past its end stay stale, and reach only sums never stored.
+struct RoutedRows {
+  static constexpr int kKept = pieces(kShape.rows, kLanes);
+
+  const MultiplyArguments& call;
+  int rows;
+  u32 x_rows[kKept];  // each lane keeps every 32nd
+
+  BITKILN_INLINE RoutedRows(const MultiplyArguments& call, const Tile& tile)
+      : call(call), rows(tile.rows) {
+    const RoutedTiles& routed = call.routed;
+    BITKILN_UNROLL
+    for (int i = 0; i < kKept; ++i) {
+      x_rows[i] = tile.first_row + min(i * kLanes + lane_index(), rows - 1);
+      if (routed.routes_per_row == 0) continue;
+      x_rows[i] = u32(routed.first_route + routed.sorted[x_rows[i]].route) / routed.routes_per_row;
+    }
+  }
+
+  BITKILN_INLINE void copy(u32 destination, u32 row, int byte, bool present) const {
+    const char* first_row = call.x + byte;
+    BITKILN_UNROLL
+    for (int i = 0; i < kKept; ++i) {
+      BITKILN_ROLLED
+      for (int group = i * kLanes; group < min(rows, (i + 1) * kLanes); group += 8) {
+        BITKILN_UNROLL
+        for (int ahead = 0; ahead < 8; ahead += kRowsAtOnce) {
+          const u32 x_row = __shfl_sync(kAllLanes, x_rows[i], group + ahead + row);
+          copy_async((destination ^ ahead * 16) + (group + ahead) * kLineBytes,
+                     first_row + u64{x_row} * u32(call.x_pitch), present);
+        }
+      }
+    }
+  }
+};
+
+template <class Rows>
+BITKILN_INLINE void copy_x_stage(const Rows& rows, int first_block, u32 stage, u32 thread) {
+  constexpr int kBlocksAtOnce = kRingThreads / kBlockPieces / kRowsAtOnce;
+  const u32 piece = thread % kBlockPieces;
+  const u32 row = thread / kBlockPieces % kRowsAtOnce;
+  BITKILN_ROLLED
+  for (u32 block = thread / kBlockPieces / kRowsAtOnce; block < kShape.stage_blocks;
+       block += kBlocksAtOnce) {
+    const int byte = ((first_block + block) * kBlockPieces + piece) * 16;
+    rows.copy(stage + x_offset(kBlockLines * block + piece / 8, row, piece % 8), row, byte,
+              byte < rows.call.x_lines * kLineBytes);
+  }
+}
+
+BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile) {
+  if constexpr (kShape.routed) {
+    return RoutedRows(call, tile);
+  } else {
+    return ConsecutiveRows{call, tile};
   }
 }
 
@@ -193,7 +226,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
   XRing ring{base};
   if constexpr (kHopper) await_previous_kernel();
   for_each_tile(call, [&](const Tile& tile) {
-    const TileRows rows(call, tile);
+    const auto rows = rows_of(call, tile);
     for_each_share(call, tile, [&](const auto& share) {
       BITKILN_ROLLED
       for (int block = 0; block < share.blocks; block += kShape.stage_blocks) {
@@ -204,7 +237,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) 
           copy_box(stage, call.x_map, tile.first_row, kBlockLines * (share.first_block + block),
                    ring.filled());
         } else {
-          copy_x_stage(call, tile, rows, share.first_block + block, stage, thread);
+          copy_x_stage(rows, share.first_block + block, stage, thread);
           arrive_after_copies(ring.filled());
         }
         ring.advance();
