@@ -44,7 +44,7 @@ double read_bandwidth(const Kernels& kernels, int64_t bytes, int threads) {
     for (const int ahead : {0, 2048, 8192}) {
       const double seconds = fastest_seconds([&] {
         for_each_piece([&](const Piece& piece) {
-          kernels.rows->read(piece.bytes, sizeof(piece), streams, ahead);
+          kernels.rows->read(piece.bytes, sizeof(piece), streams, ahead, streams_into_l2());
         });
       });
       best = std::max(best, static_cast<double>(total) / seconds);

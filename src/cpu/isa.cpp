@@ -63,19 +63,21 @@ bool runs(Isa isa) {
   }
 }
 
-// Intel's cores take longer over a bf16 dot product than over the two FMAs that it replaces.
-bool is_worthwhile(Isa isa) { return isa != Isa::kAvx512Bf16 || !__builtin_cpu_is("intel"); }
+bool is_intel() { return __builtin_cpu_is("intel"); }
 
 constexpr std::string_view kMinimum = "AVX2, FMA and F16C";
 
 #else
 
 bool runs(Isa isa) { return isa == Isa::kNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
-bool is_worthwhile(Isa /*isa*/) { return true; }
+bool is_intel() { return false; }
 
 constexpr std::string_view kMinimum = "NEON with dot products";
 
 #endif
+
+// Intel's cores take longer over a bf16 dot product than over the two FMAs that it replaces.
+bool is_worthwhile(Isa isa) { return isa != Isa::kAvx512Bf16 || !is_intel(); }
 
 std::string names_of(const std::vector<Isa>& isas) {
   std::string names;
@@ -113,5 +115,7 @@ Isa chosen_isa() {
   }
   fail("BITKILN_CPU_ISA is '{}'; expected one of {}", wanted, names_of(built_isas()));
 }
+
+bool streams_into_l2() { return is_intel(); }
 
 }  // namespace bitkiln::cpu

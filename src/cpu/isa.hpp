@@ -20,4 +20,8 @@ std::vector<Isa> supported_isas();
 // or if this CPU lacks it or has none at all.
 Isa chosen_isa();
 
+// Whether weights are best prefetched no further than the second-level cache. Intel's first has too
+// few slots for lines that wait on memory; on AMD's cores, stopping short costs a tenth.
+bool streams_into_l2();
+
 }  // namespace bitkiln::cpu

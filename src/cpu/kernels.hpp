@@ -40,6 +40,7 @@ struct SpanProduct {
   int bits;
   int rows;
   bool keeps_order;
+  bool streams_into_l2;    // see isa.hpp
   bool x_is_cold;          // not yet in this core's caches
   const float* scales;     // [units][kPanel]
   const float* offsets;    // [units][kPanel], or null if they are all zero
@@ -133,7 +134,7 @@ struct RowKernels {
                  void* destination);
 
   // For the benchmark: reads memory as `streams` interleaved parts, prefetching `ahead` unless 0.
-  void (*read)(const std::byte* memory, int64_t bytes, int streams, int ahead);
+  void (*read)(const std::byte* memory, int64_t bytes, int streams, int ahead, bool into_l2);
 };
 
 // The rows that are rotated together. A *tile* is [column][kTile].

@@ -69,6 +69,7 @@ class SpanMultiplier {
     product_.rows = static_cast<int>(rows * parts_);
     product_.scales = layout_.format().rounds_to_int8 ? kConstant<1>.data() : scales_.data();
     product_.keeps_order = batch.layer.options.batch_invariant;
+    product_.streams_into_l2 = streams_into_l2();
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
   }

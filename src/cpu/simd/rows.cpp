@@ -163,23 +163,32 @@ template <class Entries>
   }
 }
 
-// A table is read a few lines at a time, too slowly for the hardware to see a stream in it.
-BITKILN_INLINE const std::byte* entry_of(const std::byte* table, ptrdiff_t offset, int channel) {
-  constexpr ptrdiff_t kAhead = 1024;
-  if (channel % 16 == 0) prefetch(table + offset + kAhead);
-  return table + offset;
-}
+// A table is read a few lines at a time, too slowly for the hardware to see a stream in it. A run
+// of panels starts with as many misses as this looks ahead, so it looks no further than it must.
+struct StoredTable {
+  static constexpr ptrdiff_t kSpansAhead = 4;
 
-BITKILN_INLINE U32 load_nibbles(const std::byte* table, ptrdiff_t unit, int channel) {
-  constexpr int kHalf = kPanel / 2;
-  const U32 pairs = load_bytes(entry_of(table, unit * kHalf + channel % kHalf, channel));
-  return channel < kHalf ? pairs & 15 : pairs >> 4;
-}
+  const std::byte* first;
+  int units;
+
+  BITKILN_INLINE const std::byte* at(ptrdiff_t unit, int channel, int bits) const {
+    const int offset = channel * bits / 8;
+    const std::byte* entry = first + unit * (kPanel * bits / 8) + offset;
+    if (offset % kCacheLine == 0) prefetch(entry + kSpansAhead * units * (kPanel * bits / 8));
+    return entry;
+  }
+
+  BITKILN_INLINE U32 nibbles(ptrdiff_t unit, int channel) const {
+    constexpr int kHalf = kPanel / 2;
+    const U32 pairs = load_bytes(at(unit, channel % kHalf * 2, 4));
+    return channel < kHalf ? pairs & 15 : pairs >> 4;
+  }
+};
 
 void widen_scales(const SpanTables& tables, float* scales) {
-  const std::byte* table = tables.scales;
+  const StoredTable table{tables.scales, tables.units};
   const auto at = [=](ptrdiff_t unit, int channel, int size) {
-    return entry_of(table, (unit * kPanel + channel) * size, channel);
+    return table.at(unit, channel, 8 * size);
   };
   const int units = tables.units;
   const F32 nan = splat(__builtin_nanf(""));
@@ -208,7 +217,7 @@ void widen_scales(const SpanTables& tables, float* scales) {
       });
     case ScaleKind::kSquared:
       return fill_table(units, scales, [=, factors = tables.unit_factors](ptrdiff_t u, int c) {
-        const F32 root = to_float(load_nibbles(table, u, c) + 1);
+        const F32 root = to_float(table.nibbles(u, c) + 1);
         return from_half(to_half(root * root * factors[u]));
       });
   }
@@ -216,27 +225,27 @@ void widen_scales(const SpanTables& tables, float* scales) {
 
 void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
   widen_scales(tables, scales);
-  const std::byte* table = tables.zero_points;
-  if (table == nullptr) return;
+  if (tables.zero_points == nullptr) return;
+  const StoredTable table{tables.zero_points, tables.units};
   const U32 offset = splat(static_cast<uint32_t>(tables.offset));
   if (tables.narrow_zero_points) {
     fill_table(tables.units, offsets,
-               [=](ptrdiff_t u, int c) { return to_float(load_nibbles(table, u, c) + offset); });
+               [=](ptrdiff_t u, int c) { return to_float(table.nibbles(u, c) + offset); });
   } else {
     fill_table(tables.units, offsets, [=](ptrdiff_t u, int c) {
-      return to_float(load_bytes(entry_of(table, u * kPanel + c, c)) + offset);
+      return to_float(load_bytes(table.at(u, c, 8)) + offset);
     });
   }
 }
 
-void read(const std::byte* memory, int64_t bytes, int streams, int ahead) {
+void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool into_l2) {
   constexpr int kStep = 4 * kCacheLine;
   const int64_t part = bytes / streams;
   for (int64_t offset = 0; offset < part; offset += kStep) {
     for (const std::byte* next = memory + offset; next < memory + bytes; next += part) {
+      if (ahead != 0) prefetch_lines<kStep>(next + ahead, into_l2);
       BITKILN_UNROLL
       for (int i = 0; i < kStep; i += kCacheLine) {
-        if (ahead != 0) prefetch_stream(next + i, ahead);
         auto v = load<U32>(next + i);
         obscure(v);
       }

@@ -135,18 +135,15 @@ template <class Arithmetic, class Codes, int kRows, int kChains = 1>
 void multiply_fused(const SpanProduct& product) {
   constexpr int kVectors = Arithmetic::fused_vectors(kRows);
   constexpr int kChunkBytes = kChunk * kVectors * kLanes * Codes::kBits / 8;
-  const std::byte* stream = product.codes;
+  const std::byte* ahead = product.codes + kPrefetchDistance;
   for (int channel = 0; channel < kPanel; channel += kVectors * kLanes) {
     for (int unit = 0, slot = 0; slot < product.slots; ++unit) {
       Tile<Arithmetic, kRows, kVectors, kChains> tile;
       tile.clear();
       const int end = slot + product.unit;
       do {
-        BITKILN_UNROLL
-        for (int i = 0; i < kChunkBytes; i += kCacheLine) {
-          prefetch_stream(stream + i, kPrefetchDistance);
-        }
-        stream += kChunkBytes;
+        prefetch_lines<kChunkBytes>(ahead, product.streams_into_l2);
+        ahead += kChunkBytes;
         const uint32_t* x = product.x + static_cast<unsigned>(slot) / Arithmetic::kDepth;
         with_chunk<Arithmetic, Codes>(
             product, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {

@@ -147,11 +147,15 @@ BITKILN_INLINE void obscure(Vector& v) {
 BITKILN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 BITKILN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// Asks for the line `ahead` bytes on, and moves a nearer one on to the first-level cache. Intel's
-// has too few slots to wait for memory, and AMD's does not keep up with a stream unaided.
-BITKILN_INLINE void prefetch_stream(const std::byte* position, ptrdiff_t ahead) {
-  prefetch_to_l2(position + ahead);
-  prefetch(position + ahead / 4);
+template <int kBytes>
+BITKILN_INLINE void prefetch_lines(const std::byte* first, bool to_l2) {
+  if (to_l2) {
+    BITKILN_UNROLL
+    for (int i = 0; i < kBytes; i += kCacheLine) prefetch_to_l2(first + i);
+  } else {
+    BITKILN_UNROLL
+    for (int i = 0; i < kBytes; i += kCacheLine) prefetch(first + i);
+  }
 }
 
 }  // namespace bitkiln::cpu::BITKILN_ISA
