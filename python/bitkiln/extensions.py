@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bitkiln._errors import Error
+from bitkiln.integrations.gptqmodel._catalog import CATALOG
 from bitkiln.jit._bridge import InvalidValue, logger, words
 from bitkiln.jit._extension import Extension, describe
 
@@ -166,3 +167,14 @@ def _loaded(name: str, use_cache: bool) -> Extension:
     if extension is None:
         raise Error(f"{entry.name}: {entry.error()}")
     return extension
+
+
+for _listed in CATALOG.values():
+    register(
+        _listed.name,
+        _listed.extension,
+        aliases=_listed.aliases,
+        groups=_listed.groups,
+        supported=_listed.is_supported,
+        unsupported_error=_listed.why_unsupported,
+    )

@@ -12,6 +12,10 @@ find_library(torch_cpu torch_cpu HINTS ${torch_directory}/lib REQUIRED NO_CACHE)
 
 add_library(bitkiln_torch MODULE
   experts.cpp
+  gptqmodel/exllamav2.cpp
+  gptqmodel/floatx_cpu.cpp
+  gptqmodel/pack_block_cpu.cpp
+  gptqmodel/stand_in.cpp
   linear.cpp
   packed_call.cpp
   runtime.cpp

@@ -22,7 +22,7 @@ void check(AOTITorchError status, std::string_view action) {
 }
 
 const auto& dtype_table() {
-  static const std::array<std::pair<DType, int32_t>, 10> table{{
+  static const std::array<std::pair<DType, int32_t>, 14> table{{
       {DType::kBF16, aoti_torch_dtype_bfloat16()},
       {DType::kF16, aoti_torch_dtype_float16()},
       {DType::kU8, aoti_torch_dtype_uint8()},
@@ -33,6 +33,10 @@ const auto& dtype_table() {
       {DType::kI8, aoti_torch_dtype_int8()},
       {DType::kF64, aoti_torch_dtype_float64()},
       {DType::kBool, aoti_torch_dtype_bool()},
+      {DType::kE4M3, aoti_torch_dtype_float8_e4m3fn()},
+      {DType::kE5M2, aoti_torch_dtype_float8_e5m2()},
+      {DType::kE4M3Fnuz, aoti_torch_dtype_float8_e4m3fnuz()},
+      {DType::kE5M2Fnuz, aoti_torch_dtype_float8_e5m2fnuz()},
   }};
   return table;
 }
@@ -147,8 +151,8 @@ bool TorchTensor::is_contiguous() const {
   return contiguous;
 }
 
-TorchTensor TorchTensor::copy_to(bitkiln_device device) const {
-  TorchTensor copy = empty(shape(), dtype(), device);
+TorchTensor TorchTensor::copy_as(DType dtype, bitkiln_device device) const {
+  TorchTensor copy = empty(shape(), dtype, device);
   check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/0), "copy a tensor");
   return copy;
 }

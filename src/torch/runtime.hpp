@@ -40,7 +40,8 @@ class TorchTensor {
   void* data() const { return data_; }
 
   // A contiguous copy.
-  TorchTensor copy_to(bitkiln_device device) const;
+  TorchTensor copy_to(bitkiln_device device) const { return copy_as(dtype(), device); }
+  TorchTensor converted_to(DType dtype) const { return copy_as(dtype, device_); }
 
   // The same elements, from the first on, under another shape.
   TorchTensor viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides) const;
@@ -59,6 +60,8 @@ class TorchTensor {
   };
 
   explicit TorchTensor(AtenTensorHandle handle);
+
+  TorchTensor copy_as(DType dtype, bitkiln_device device) const;
 
   std::unique_ptr<AtenTensorOpaque, Release> handle_;
   void* data_ = nullptr;

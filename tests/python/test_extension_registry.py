@@ -13,6 +13,8 @@ def registry():
     spec = importlib.util.find_spec("bitkiln.extensions")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    for table in (module._entries, module._by_name, module._groups):
+        table.clear()
     return module
 
 

@@ -1,0 +1,176 @@
+"""GPTQModel itself, after bitkiln.enable("gptqmodel")."""
+
+import copy
+import importlib
+
+import pytest
+import torch
+
+import bitkiln
+from layers import activations, assert_matches, layer_vector, relative_error
+from models import write_pair, write_tokenizer
+
+pytest_plugins = ["jit_support"]
+
+CLASSES = {
+    "gptq/v2_b4_g64_k192_n40": "BitkilnLinear",
+    "gptq/v1_b4_g32_actorder": "BitkilnLinear",
+    "gptq/v1_b4_per_channel": "BitkilnLinear",
+    "gptq/v1_b8_g128_sym": "BitkilnLinear",
+    "gptq/v2_b2_g16": "BitkilnLinear",
+    "gptq/v2_b3_g32_actorder": "BitkilnLinear",
+    "gptq/v2_b4_pack_int8": "BitkilnLinear",
+    "gptq/planar_b3_g32": "BitkilnLinear",
+    "gptq/planar_b5_g32": "BitkilnLinear",
+    "awq/gemm_g128": "BitkilnAwqLinear",
+    "awq/gemv_g64": "BitkilnAwqGemvLinear",
+    "awq/gemv_fast_g128": "BitkilnAwqGemvFastLinear",
+    "awq/llm_awq_g128": "BitkilnLlmAwqLinear",
+    "paroquant/g128_krot8": "BitkilnParoLinear",
+    "qqq/g128": "BitkilnQqqLinear",
+    "qqq/per_channel": "BitkilnQqqLinear",
+    "fp8/e4m3fn_block_divide": "BitkilnFp8Linear",
+    "fp8/e5m2_row_divide": "BitkilnFp8Linear",
+    "fp8/e4m3fn_tensor_divide": "BitkilnFp8Linear",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gptqmodel():
+    module = pytest.importorskip("gptqmodel", reason="GPTQModel is not installed")
+    bitkiln.enable("gptqmodel")
+    bitkiln.enable("gptqmodel")
+    return module
+
+
+@pytest.fixture
+def no_builds(monkeypatch):
+    """GPTQModel hides failed builds, so this watches for attempts."""
+    attempts = []
+    monkeypatch.setattr(
+        "bitkiln.integrations.gptqmodel._builds._Original._build_and_load",
+        lambda extension, rebuild: attempts.append(extension.name),
+    )
+    yield
+    assert attempts == []
+
+
+def loaded(stored, device, adapter=None):
+    """The layer that GPTQModel's loader makes of one module's tensors."""
+    from gptqmodel.utils import model as steps
+
+    config = importlib.import_module("gptqmodel").QuantizeConfig.from_quant_config(
+        copy.deepcopy(stored.config)
+    )
+    config.adapter = adapter
+    if "qweight" in stored.tensors:
+        config.pack_dtype = stored.tensors["qweight"].dtype
+    outputs, inputs = stored.weight.shape
+    parent = torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias="bias" in stored.tensors))
+    family = importlib.import_module("gptqmodel.models._const").DEVICE(device)
+    kind = steps.make_quant(parent, config, {"0": {}}, steps.BACKEND.AUTO, "head", device=family)
+    parent[0].load_state_dict(stored.tensors)
+    if config.format == "gptq":
+        steps.convert_gptq_v1_to_v2_format(parent, config, kind)
+    return steps.gptqmodel_post_init(parent.to(device), False).eval()[0]
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_method_gets_our_layer(name, device, no_builds):
+    vector = layer_vector(name)
+    layer = loaded(vector.stored, device)
+    assert type(layer).__name__ == CLASSES[name]
+    x = vector.x.to(device, torch.float16)
+    assert torch.equal(layer(x), vector.stored.layer(device)(x))
+    assert_matches(layer(x), vector.y)
+    assert sum(buffer.nbytes for buffer in layer.buffers()) == layer.layer.packed.nbytes
+    assert relative_error(layer.dequantize_weight().T, vector.stored.weight) < 2e-3
+
+
+def test_a_layer_moves_copies_and_passes_gradients(device):
+    stored = layer_vector("gptq/v1_b4_g32_actorder").stored.with_bias()
+    layer = loaded(stored, "cpu")
+    layer.post_init()
+    layer = copy.deepcopy(layer).to(device, torch.bfloat16).train()
+    assert (layer.qweight.device.type, layer.bias is layer.layer.bias) == (device, True)
+    x = activations(2, 3, layer.in_features, device=device, dtype=torch.float32).requires_grad_()
+    y = layer(x)
+    assert relative_error(y, stored.expected(x)) < 1e-2
+    y.sum().backward()
+    assert_matches(x.grad[0, 0], stored.weight.double().sum(0))
+
+
+def test_an_adapter_is_applied_in_one_graph(device):
+    from gptqmodel.adapter.adapter import Lora
+
+    stored = layer_vector("awq/gemm_g128").stored
+    layer = loaded(stored, device)
+    first = activations(layer.in_features, 2, device=device) / 8
+    second = activations(2, layer.out_features, device=device) / 8
+    layer.adapter = Lora(2, lora_A=first, lora_B=second)
+    x = activations(2, 3, layer.in_features, device=device)
+    expected = stored.expected(x) + x.double() @ first.double() @ second.double()
+    assert_matches(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), expected)
+
+
+def test_packing_and_named_backends_keep_gptqmodels_layers(gptqmodel, no_builds):
+    from gptqmodel.utils.importer import hf_select_quant_linear
+
+    def choice(**request):
+        return hf_select_quant_linear(4, 128, False, True, "gptq", **request).__name__
+
+    assert choice(pack=False) == "BitkilnLinear"
+    assert choice(pack=True) == "TorchLinear"
+    assert choice(pack=False, backend="gptq_torch") == "TorchLinear"
+
+
+def test_a_model_loads_compiles_and_saves(gptqmodel, tmp_path, device, no_builds):
+    from layers import gptq
+
+    config = gptq().config | {"meta": {"quantizer": ["gptqmodel:7.3.4"]}}
+    quantized, dense = write_pair(tmp_path, config=config)
+    write_tokenizer(quantized)
+    model = gptqmodel.GPTQModel.load(str(quantized), device=device, dtype=torch.float16)
+    assert [kind.__name__ for kind in model.kernels()] == ["BitkilnLinear"]
+    tokens = torch.randint(0, 50, (2, 9), device=device)
+    twin = importlib.import_module("models").load_dense(dense, device)
+    with torch.no_grad():
+        logits = model.model(tokens).logits
+        assert relative_error(logits, twin(tokens).logits) < 1e-2
+        compiled = torch.compile(model.model, fullgraph=True, backend="aot_eager")
+        assert relative_error(compiled(tokens, use_cache=False).logits, logits) < 2e-3
+        model.save(str(tmp_path / "again"))
+        again = gptqmodel.GPTQModel.load(
+            str(tmp_path / "again"), device=device, dtype=torch.float16
+        )
+        assert torch.equal(again.model(tokens).logits, logits)
+
+
+def test_its_registry_finds_our_operators(gptqmodel, no_builds):
+    from bitkiln.integrations.gptqmodel._catalog import CATALOG
+
+    for name, listed in CATALOG.items():
+        assert listed.original().namespace == listed.namespace
+        assert set(listed.aliases) == set(
+            gptqmodel.extension._EXTENSION_SPECS_BY_NAME[name].aliases
+        )
+        assert not listed.operators or set(listed.original().required_ops) <= set(listed.operators)
+    assert gptqmodel.extension.load("pack") == {"pack_block_cpu": True}
+    assert gptqmodel.extension.namespace("floatx") is torch.ops.gptqmodel_floatx
+
+
+def test_other_extensions_go_through_our_builder(project):
+    from gptqmodel.utils.cpp import TorchOpsJitExtension
+
+    def theirs(value):
+        ours = project.extension(value=value, name=f"gptqmodel_trial_{value}")
+        given = ("name", "namespace", "required_ops", "sources", "display_name", "build_root_env")
+        keywords = {key: getattr(ours, key) for key in given}
+        return TorchOpsJitExtension(**keywords, default_build_root=project.root / "theirs")
+
+    assert theirs(5).op("answer")() == 5
+    assert len(project.compiled()) == 1
+    assert not (project.root / "theirs").exists()
+    broken = theirs("oops")
+    assert not broken.load()
+    assert "oops" in broken.last_error_message()
