@@ -13,6 +13,7 @@ add_library(bitkiln SHARED
   c_rms_norm.cpp
   c_transforms.cpp
   c_weight.cpp
+  foreign.cpp
   layout.cpp
 )
 add_library(bitkiln::bitkiln ALIAS bitkiln)

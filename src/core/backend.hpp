@@ -49,6 +49,7 @@ struct Call {
   // No kernel still in flight writes `packed`, so it may be read before the previous kernel ends.
   bool weights_settled = false;
   const Routing* routing = nullptr;  // if given, `rows` counts routes
+  const std::byte* codes = nullptr;  // of a foreign matrix, whose `packed` holds all but them
 };
 
 // The layout and the kernels of one blueprint on one kind of device. It holds no weights, so equal

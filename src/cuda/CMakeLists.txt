@@ -6,6 +6,9 @@ set(device_code
   cuda/kernels/config.hpp
   cuda/kernels/decode.cuh
   cuda/kernels/decode_bytes.cuh
+  cuda/kernels/foreign.cuh
+  cuda/kernels/foreign_jobs.hpp
+  cuda/kernels/foreign_matrix.hpp
   cuda/kernels/gather.cuh
   cuda/kernels/hadamard.cuh
   cuda/kernels/multiply.cuh
@@ -31,6 +34,7 @@ set(device_code
   cuda/kernels/sum_parts.cuh
   cuda/kernels/transform.cuh
   cuda/kernels/transform_config.hpp
+  cuda/kernels/trellis_search.hpp
   cuda/kernels/turn.cuh
   cuda/kernels/writer.cuh)
 list(JOIN device_code "," device_code_names)
@@ -49,6 +53,9 @@ bitkiln_component(cuda
     cost_model.cpp
     device.cpp
     driver.cpp
+    foreign.cpp
+    foreign_on_host.cpp
+    jobs.cpp
     kernel.cpp
     kernel_source.cpp
     multiply.cpp

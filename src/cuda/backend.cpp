@@ -30,7 +30,10 @@ Real activation_type(DType dtype) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Blueprint& blueprint, const LayerOptions& options)
-      : blueprint_(blueprint), options_(options), matrix_(blueprint.matrix) {
+      : CudaBackend(blueprint, PackedMatrix(blueprint.matrix), options) {}
+
+  CudaBackend(const Blueprint& blueprint, PackedMatrix matrix, const LayerOptions& options)
+      : blueprint_(blueprint), options_(options), matrix_(std::move(matrix)) {
     check_pairing(blueprint.matrix, options.activations);
   }
 
@@ -104,6 +107,14 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+bool kernels_overlap_on(int index) {
+  return kernels_may_overlap() && !portable_is_forced() && device(index).capability == 90;
+}
+
+std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMatrix& matrix) {
+  return std::make_unique<CudaBackend>(blueprint, matrix, LayerOptions{});
+}
 
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options) {
   return std::make_unique<CudaBackend>(blueprint, options);

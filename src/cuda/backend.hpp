@@ -14,6 +14,13 @@ constexpr int kRaggedGrain = 2;
 // Needs no GPU until it multiplies, prepares or explains.
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options);
 
+// The same for a matrix that is laid out in another way than the blueprint implies.
+class PackedMatrix;
+std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMatrix& matrix);
+
+// Whether a backend's kernels start before the previous ones end.
+bool kernels_overlap_on(int index);
+
 struct WarmCounts {
   int compiled = 0;
   int cached = 0;

@@ -109,7 +109,8 @@ class Candidates {
 
 Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
   if (shape.byte_operands) return Scaling::kSums;
-  if (problem.batch_invariant || problem.format.segments.front().ragged()) return Scaling::kWeights;
+  const RecordFormat& first = problem.format.segments.front();
+  if (problem.batch_invariant || first.ragged() || first.has_offsets) return Scaling::kWeights;
   const auto has_few_sums = [&](const RecordFormat& format) {
     return shape.rows <= 16 && shape.row_groups() * format.units() <= 4;
   };

@@ -69,14 +69,16 @@ std::string describe(const KernelShape& shape) {
   return shape.routed ? description + ", routed" : description;
 }
 
+std::string initializer_of(const RecordFormat& record) {
+  return text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}, {}, {}}}", number(record.element),
+              record.bits, record.unit, record.zero_point, number(record.scales),
+              record.has_zero_points, record.rounds_to_int8, record.ragged_units, record.has_offsets,
+              record.tables_apart);
+}
+
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {
   std::string formats;
-  for (const RecordFormat& record : format.segments) {
-    formats +=
-        text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}}}, ", number(record.element),
-             record.bits, record.unit, record.zero_point, number(record.scales),
-             record.has_zero_points, record.rounds_to_int8, record.ragged_units);
-  }
+  for (const RecordFormat& record : format.segments) formats += initializer_of(record) + ", ";
   const std::string definitions = text(
       "constexpr RecordFormat kFormats[] = {{{}}};\n"
       "constexpr Real kOperand = Real({});\n"

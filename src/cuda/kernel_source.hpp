@@ -36,6 +36,8 @@ KernelSource read_source();
 std::string specialised(const std::string& definitions, const char* kernel,
                         const std::string& afterwards = "");
 
+std::string initializer_of(const RecordFormat& record);
+
 // For people: "wgmma, 128 rows x 256 channels".
 std::string describe(const KernelShape& shape);
 

@@ -245,6 +245,11 @@ PackedMatrix::PackedMatrix(MatrixFormat format) : format_(std::move(format)) {
   }
 }
 
+PackedMatrix::PackedMatrix(MatrixFormat format, const RecordFormat& record)
+    : format_(std::move(format)),
+      records_{record},
+      normalizers_offset_(int64_t{blocks(0)} * strips() * record.tail_bytes()) {}
+
 int PackedMatrix::strips() const {
   return static_cast<int>(ceil_div(format_.channels, kStripChannels));
 }

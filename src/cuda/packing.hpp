@@ -15,6 +15,9 @@ class PackedMatrix {
  public:
   explicit PackedMatrix(MatrixFormat format);
 
+  // One whose tables lie apart: it holds only the records' tails, and neither packs nor unpacks.
+  PackedMatrix(MatrixFormat format, const RecordFormat& record);
+
   const MatrixFormat& format() const { return format_; }
   const std::vector<RecordFormat>& records() const { return records_; }
   int strips() const;

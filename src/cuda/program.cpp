@@ -100,6 +100,9 @@ void Program::multiply_run(const Call& run, int first_route, bool overlap) const
   const std::vector<const Kernel*>& kernels = routed ? routed_kernels_ : kernels_;
   const Workspace workspace = workspace_of(run);
   MultiplyArguments arguments = weight_arguments(blueprint_, matrix_, run.packed);
+  if (run.codes != nullptr) {
+    arguments.tails = std::exchange(arguments.records, reinterpret_cast<const char*>(run.codes));
+  }
   arguments.rows = static_cast<int>(run.rows);
   const Planner::Choice choice =
       routed ? routed_planner_.choose(arguments.rows, static_cast<int>(run.routing->experts))

@@ -2,6 +2,7 @@ bitkiln_test(cuda
   SOURCES
     byte_operands_test.cpp compile_test.cpp
     decode_test.cpp
+    foreign_test.cpp
     gpu_layer.cpp
     multiply_test.cpp
     packing_test.cpp

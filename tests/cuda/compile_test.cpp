@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "core/error.hpp"
+#include "cuda/foreign.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/problems.hpp"
 #include "cuda/routing.hpp"
@@ -158,6 +159,35 @@ TEST_F(Transforms, RotationsWithoutSpills) {
     sources.push_back(rotation_backward_source(shaped(rotation, true, device)));
   }
   expect_all_clean(sources, device);
+}
+
+constexpr RecordFormat kForeignSymmetric{
+    .zero_point = 8, .scales = ScaleKind::kF16, .tables_apart = true};
+constexpr RecordFormat kForeignShifted{
+    .unit = 32, .scales = ScaleKind::kF16, .has_zero_points = true, .tables_apart = true};
+constexpr RecordFormat kForeignOffset{
+    .scales = ScaleKind::kF16, .has_offsets = true, .tables_apart = true};
+
+TEST_P(ForArch, ForeignMatrices) {
+  Problem problem = testing::problem_like(testing::random_weight({}), 4096, 4096, GetParam());
+  const ForeignFormat trellis{CodeOrder::kTrellis, {Element::kTrellisMul1, 3}};
+  std::vector sources{job_source(TrellisSearch::kName, trellis)};
+  for (const ForeignFormat& format : {trellis, ForeignFormat{CodeOrder::kAwq, kForeignShifted}}) {
+    for (const char* job : {ArrangeCodes::kName, ArrangeTables::kName, Expand::kName}) {
+      sources.push_back(job_source(job, format));
+    }
+  }
+  for (const CodeOrder order :
+       {CodeOrder::kAlongColumns, CodeOrder::kAwqFast, CodeOrder::kQqq, CodeOrder::kQqqSigned}) {
+    if (!problem.portable) sources.push_back(job_source(ArrangeCodes::kName, {order}));
+  }
+  own_threads().for_each(std::ssize(sources),
+                         [&](int64_t i) { expect_clean(sources[i], problem.device); });
+  for (const RecordFormat& format : {kForeignOffset, kForeignSymmetric, kForeignShifted}) {
+    problem.format.segments = {format};
+    expect_kernels_clean(problem, !problem.portable);
+    if (problem.portable) break;
+  }
 }
 
 using ForLayer = Compiles;

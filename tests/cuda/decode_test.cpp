@@ -231,6 +231,45 @@ TEST(Decoder, RaggedRecords) {
   expect_ragged_decodes<kFormat(5, ScaleKind::kSquared, false, 10)>(squared);
 }
 
+// Zero points become offsets. The scales are powers of two, so that those are exact.
+template <int kBits, Real kType>
+void expect_offsets_decode() {
+  constexpr RecordFormat kShifted{Element::kInteger, kBits, 32, 0, ScaleKind::kF16, true};
+  constexpr RecordFormat kOffset{Element::kInteger, kBits, 32,    1 << (kBits - 1),
+                                 ScaleKind::kF16,   false, false, 0, true};
+  Weight weight = random_weight({128, 16, kBits, 32, false});
+  for (int i = 0; i < 64; ++i) {
+    store_float(DType::kF16, weight.scale.values.mutable_data(), i, power_of_two(i % 5 - 9));
+  }
+  OneRecord record(weight);
+  std::vector<std::byte> bytes(kOffset.bytes());
+  std::copy_n(record.bytes.begin(), kShifted.zeros_offset(), bytes.begin());
+  for (int i = 0; i < 64; ++i) {
+    const auto shift = static_cast<float>(kOffset.zero_point - weight.zero_points.integer_at(i));
+    store_float(DType::kF16, &bytes[kOffset.zeros_offset()], kOffset.table_index(i / 4, i % 4),
+                shift * weight.scale.values.float_at(i));
+  }
+  using Decode = Decoder<kOffset, kType, Scaling::kWeights>;
+  constexpr float kNormalizer = -16 * Decode::kNormalizerLift;
+  for (int i = 0; i < kLanes * kBlockSteps * 8; ++i) {
+    const int lane = i / 64;
+    u32 operand[4];
+    Decode{read_lane<kOffset>(bytes.data(), lane), {kNormalizer, kNormalizer}, nullptr}.decode(
+        i / 8 % 8, operand);
+    const int slot = i % 64 / 4 * 8 + 2 * (lane % 4) + i % 2;
+    ASSERT_EQ(float_of_half<kType>(operand[i % 8 / 2], i % 2) * Decode::kGain / kNormalizer,
+              record.expected[(lane / 4 + i / 2 % 2 * 8) * kBlockSlots + slot])
+        << kBits << " bits, lane " << lane << ", slot " << slot;
+  }
+}
+
+TEST(Decoder, AddsOffsets) {
+  expect_offsets_decode<4, Real::kF16>();
+  expect_offsets_decode<4, Real::kBF16>();
+  expect_offsets_decode<8, Real::kF16>();
+  expect_offsets_decode<8, Real::kBF16>();
+}
+
 TEST(Decoder, RoundsAndClampsToInt8) {
   Weight weight = random_weight({128, 16, 4, 16});
   for (int i = 0; i < 128; ++i)

@@ -60,6 +60,7 @@ struct SharedMemory {
 template <RecordFormat kFormat>
 struct RecordReader {
   using Lane = LaneRecord<kFormat>;
+  static constexpr int kTablePitch = kTablesApart ? kTailBytes : kFormat.pitch();
 
   u32 codes;
   u32 last_codes;
@@ -67,18 +68,22 @@ struct RecordReader {
   u32 zeros;
 
   BITKILN_INLINE explicit RecordReader(const Accumulator& warp) {
-    const u32 first = warp.weights.start() + warp.block_in_stage() * kShared.weight_block_bytes +
-                      warp.seat.first_strip() * kFormat.bytes();
+    const u32 block = warp.weights.start() + warp.block_in_stage() * kShared.weight_block_bytes;
+    const u32 first = block + warp.seat.first_strip() * kFormat.pitch();
+    // Where the first record would start, going by its tables.
+    const u32 tables = kTablesApart ? block + kTailsOffset + warp.seat.first_strip() * kTailBytes -
+                                          kFormat.code_bytes()
+                                    : first;
     const int lane = lane_index();
     codes = computed_once(first + 16 * lane);
     if constexpr (kFormat.bits % 2 != 0) {
       last_codes = computed_once(first + kFormat.word_offset(lane, kFormat.lane_words() - 2));
     }
     if constexpr (Lane::kScaleBytes > 0) {
-      scales = computed_once(first + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes);
+      scales = computed_once(tables + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes);
     }
     if constexpr (Lane::kZeroBytes > 0) {
-      zeros = computed_once(first + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes);
+      zeros = computed_once(tables + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes);
     }
   }
 
@@ -86,7 +91,8 @@ struct RecordReader {
   BITKILN_INLINE void read(const Accumulator& warp, int strip, const float* unit_factors,
                            Decode& decoder) const {
     Lane& record = decoder.record;
-    const u32 offset = warp.weights.offset() + strip * kFormat.bytes();
+    const u32 offset = warp.weights.offset() + strip * kFormat.pitch();
+    const u32 table_offset = warp.weights.offset() + strip * kTablePitch;
     BITKILN_UNROLL
     for (int word = 0; word + 4 <= kFormat.lane_words(); word += 4) {
       load_shared<16>(record.codes + word, codes + offset + kFormat.word_offset(0, word));
@@ -97,8 +103,8 @@ struct RecordReader {
     if constexpr (kFormat.ragged()) {
       read_ragged_tables(SharedMemory{}, codes - 16 * lane_index() + offset, lane_index(), record);
     } else {
-      load_shared<Lane::kScaleBytes>(record.scales, scales + offset);
-      load_shared<Lane::kZeroBytes>(record.zeros, zeros + offset);
+      load_shared<Lane::kScaleBytes>(record.scales, scales + table_offset);
+      load_shared<Lane::kZeroBytes>(record.zeros, zeros + table_offset);
     }
     if constexpr (is_trellis(kFormat.element)) {
       BITKILN_UNROLL

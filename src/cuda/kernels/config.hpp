@@ -168,6 +168,7 @@ struct MultiplyArguments {
   TensorMap x_map;
   TensorMap y_map;
   const char* records;
+  const char* tails;             // if tables lie apart
   const float* normalizers;      // per channel, the power of two that brings its scales below 1
   const float* channel_factors;  // or null
   const float* unit_factors;     // or null

@@ -152,8 +152,12 @@ struct TrellisCodes {
 
   static BITKILN_INLINE u32 decode(const LaneRecord<kFormat>& record, int pair) {
     const int index = pair % 2 * 4 + pair / 2 % 2 * 2;
-    const u32 first = hash(state(record, pair / 4, index));
-    const u32 second = hash(state(record, pair / 4, index + 1));
+    return values(state(record, pair / 4, index), state(record, pair / 4, index + 1));
+  }
+
+  static BITKILN_INLINE u32 values(u32 first_state, u32 second_state) {
+    const u32 first = hash(first_state);
+    const u32 second = hash(second_state);
     if constexpr (kFormat.element == Element::kTrellisMul1) {
       return pair_fma<Real::kF16>(pick_bytes(first, second, 0x5410), twice(0x1EEE), twice(0xC931));
     }
@@ -225,6 +229,10 @@ struct Decoder {
       u32 value = unscaled_or_folded(4 * step + i, unit);
       if constexpr (kFormat.rounds_to_int8) {
         value = rounded_to_int8(value, repeat_half(record.scales[unit], i % 2));
+      } else if constexpr (kFormat.has_offsets) {
+        static_assert(kScaling == Scaling::kWeights);
+        value = pair_fma<kType>(value, repeat_half(normalized_scales(unit), i % 2),
+                                repeat_half(normalized_offsets(unit), i % 2));
       } else if constexpr (kScalesWeights && kScaling == Scaling::kWeights) {
         if constexpr (kCodeLift != 0) value = Type::multiply(value, Type::power(kCodeLift));
         value = Type::multiply(value, repeat_half(normalized_scales(unit), i % 2));
@@ -241,7 +249,7 @@ struct Decoder {
     return kFormat.ragged() ? take_bits(record.copied_units, 8 * unit, 8) : unit;
   }
 
-  // This and the next give one half for each of the lane's rows.
+  // This and the next two give one half for each of the lane's rows.
   BITKILN_INLINE u32 normalized_scales(int unit) const {
     if constexpr (kFormat.has_fixed_normalizer()) {
       using Scales = MinifloatCodes<kType, Element::kE4M3>;
@@ -250,6 +258,13 @@ struct Decoder {
       return Type::multiply(Scales::decode(&both, 1), Type::power(kShift));
     }
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
+  }
+
+  BITKILN_INLINE u32 normalized_offsets(int unit) const {
+    constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
+    constexpr float kLoss = 1 / kGain;
+    return pair_of<kType>(float_of_half<kStored>(record.zeros[unit], 0) * (normalizers[0] * kLoss),
+                          float_of_half<kStored>(record.zeros[unit], 1) * (normalizers[1] * kLoss));
   }
 
   BITKILN_INLINE u32 negated_zeros(int unit) const {

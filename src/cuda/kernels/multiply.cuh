@@ -36,7 +36,7 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
   }
   join_start(!kHopper);
   if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.copy_registers()>();
-  if constexpr (kHopper && kShape.routed) await_previous_kernel();
+  if constexpr (kHopper && (kShape.routed || kTablesApart)) await_previous_kernel();
   if (ring == 0) feed_weights(call, base, thread);
   if (ring == 1 && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, thread);
 }
@@ -44,7 +44,7 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
 // DRAM can start on the first blocks while the barriers are still being made.
 BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
   if (warp >= call.head_start || !elect_one_lane()) return;
-  constexpr int kBytes = kFormats[0].bytes();
+  constexpr int kBytes = kFormats[0].pitch();
   const Tile tile = tile_at(call, 0, blockIdx.x / kShape.cluster);
   const int begin = call.segment_blocks[0] * cluster_rank() / kShape.cluster;
   BITKILN_ROLLED
@@ -75,8 +75,10 @@ BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<
 
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
-    warp.normalizers[strip][row] =
-        FirstDecoder::kScalesWeights ? __ldg(tile.own(call, call.normalizers) + channel) : 1;
+    const float* normalizer = tile.own(call, call.normalizers) + channel;
+    warp.normalizers[strip][row] = !FirstDecoder::kScalesWeights ? 1
+                                   : kTablesApart                ? *normalizer
+                                                                 : __ldg(normalizer);
   });
   if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
     for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
@@ -130,9 +132,9 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   warp.seat = {kShape.teams > 1 ? index / kShape.team_warps : 0, index % kShape.team_warps};
   warp.weights.base = warp.x.base = uniform(shared_base());
   warp.weights.stage = warp.x.stage = warp.seat.team / kShape.stage_blocks;
-  // The previous kernel may have made the bias, or the tiles.
+  // The previous kernel may have made the bias, the tiles or the normalizers.
   if constexpr (kHopper) {
-    if (kShape.routed || call.bias != nullptr) await_previous_kernel();
+    if (kShape.routed || kTablesApart || call.bias != nullptr) await_previous_kernel();
   }
   for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
   if constexpr (kShape.routed) fill_unrouted(call, index);

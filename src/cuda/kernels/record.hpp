@@ -46,6 +46,9 @@ struct RecordFormat {
   bool has_zero_points = false;
   bool rounds_to_int8 = false;
   int ragged_units = 0;
+  // These two are for foreign matrices (see foreign_matrix.hpp).
+  bool has_offsets = false;   // in place of zero points: added after scaling, in the scales' type
+  bool tables_apart = false;  // the records' *tails* are stored by themselves, in the same order
 
   constexpr bool ragged() const { return ragged_units > 0; }
   constexpr int units() const { return ragged() ? ragged_units : kBlockSlots / unit; }
@@ -79,17 +82,20 @@ struct RecordFormat {
         return 16;
     }
   }
-  constexpr int zero_bits() const { return !has_zero_points ? 0 : bits <= 4 ? 4 : 8; }
+  constexpr int zero_bits() const {
+    return has_offsets ? 16 : !has_zero_points ? 0 : bits <= 4 ? 4 : 8;
+  }
   constexpr int table_bytes(int field_bits) const {
     return kStripChannels * units() * field_bits / 8;
   }
-  constexpr int scales_offset() const { return kLanes * lane_words() * 4; }
+  constexpr int code_bytes() const { return kLanes * lane_words() * 4; }
+  constexpr int scales_offset() const { return code_bytes(); }
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
   constexpr int marks_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
 
   // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
   constexpr bool can_fold() const {
-    return element == Element::kInteger && !has_zero_points && !rounds_to_int8 &&
+    return element == Element::kInteger && zero_bits() == 0 && !rounds_to_int8 &&
            (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kNone &&
            scales != ScaleKind::kSquared;
   }
@@ -101,6 +107,9 @@ struct RecordFormat {
 
   // Copies move multiples of 16 bytes.
   constexpr int bytes() const { return aligned(marks_offset() + (ragged() ? 8 : 0), 16); }
+  constexpr int tail_bytes() const { return bytes() - code_bytes(); }
+  // From one record's codes to the next one's.
+  constexpr int pitch() const { return tables_apart ? code_bytes() : bytes(); }
 };
 
 }  // namespace bitkiln::cuda

@@ -86,27 +86,49 @@ BITKILN_INLINE u32 x_offset(u32 line_in_row, u32 row, u32 piece) {
   return line * kLineBytes + (piece ^ line % 8) * 16;
 }
 
-// The tile's records of up to kShape.stage_blocks blocks, `bytes` of each and `pitch` apart.
-BITKILN_INLINE void copy_weight_stage(const WeightRing& ring, const char* source, i64 pitch,
-                                      u32 bytes, int blocks, u64 policy, int thread) {
+// In a stage, tails that lie apart follow the codes of all a block's strips.
+constexpr int kTailBytes = kTablesApart ? kFormats[0].tail_bytes() : 0;
+constexpr int kTailsOffset = kShared.weight_block_bytes - kShape.strips() * kTailBytes;
+
+// `bytes` of each block, `pitch` apart.
+struct WeightSource {
+  const char* start;
+  i64 pitch;
+  u32 bytes;
+};
+
+template <int kMostBytes>
+BITKILN_INLINE void copy_weight_block(const WeightRing& ring, u32 destination,
+                                      const WeightSource& source, u64 policy, int thread) {
+  if constexpr (kHopper) {
+    copy_bulk(destination, source.start, source.bytes, ring.filled(), policy);
+  } else {
+    BITKILN_UNROLL
+    for (int pass = 0; pass < kMostBytes; pass += 16 * kRingThreads) {
+      const u32 at = pass + 16 * thread;
+      if (at < source.bytes) copy_async(destination + at, source.start + at);
+    }
+  }
+}
+
+// The tile's records of up to kShape.stage_blocks blocks.
+BITKILN_INLINE void copy_weight_stage(const WeightRing& ring, WeightSource records,
+                                      WeightSource tails, int blocks, u64 policy, int thread) {
   const u32 stage = ring.start() + ring.offset();
   if constexpr (kShape.stage_blocks == 1) blocks = 1;
   if constexpr (kHopper) {
     if (!elect_one_lane()) return;
-    arrive_expecting(ring.filled(), blocks * bytes);
+    arrive_expecting(ring.filled(), blocks * (records.bytes + tails.bytes));
   }
   BITKILN_UNROLL
-  for (int block = 0; block < kShape.stage_blocks; ++block, source += pitch) {
+  for (int block = 0; block < kShape.stage_blocks; ++block, records.start += records.pitch) {
     if (block > 0 && block >= blocks) break;
     const u32 destination = stage + block * kShared.weight_block_bytes;
-    if constexpr (kHopper) {
-      copy_bulk(destination, source, bytes, ring.filled(), policy);
-    } else {
-      BITKILN_UNROLL
-      for (int pass = 0; pass < kShared.weight_block_bytes; pass += 16 * kRingThreads) {
-        const u32 at = pass + 16 * thread;
-        if (at < bytes) copy_async(destination + at, source + at);
-      }
+    copy_weight_block<kTailsOffset>(ring, destination, records, policy, thread);
+    if constexpr (kTailBytes > 0) {
+      copy_weight_block<kShape.strips() * kTailBytes>(ring, destination + kTailsOffset, tails,
+                                                      policy, thread);
+      tails.start += tails.pitch;
     }
   }
   if constexpr (!kHopper) arrive_after_copies(ring.filled());
@@ -122,9 +144,12 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
     const u32 first_strip = uniform(tile.first_strip);
     const u32 strips = uniform(tile.strips);
     for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
-      constexpr int kBytes = Share<kIndex>::kFormat.bytes();
-      const i64 pitch = i64{call.strips} * kBytes;
-      const char* source = share.records + u64{first_strip} * kBytes;
+      constexpr int kBytes = Share<kIndex>::kFormat.pitch();
+      WeightSource records{share.records + u64{first_strip} * kBytes, i64{call.strips} * kBytes,
+                           strips * kBytes};
+      WeightSource tails{
+          call.tails + (i64{share.first_block} * call.strips + first_strip) * kTailBytes,
+          i64{call.strips} * kTailBytes, strips * kTailBytes};
       BITKILN_ROLLED
       for (int left = share.blocks; left > 0; left -= kShape.stage_blocks) {
         // A flood of requests would only delay the first stage, and x behind it.
@@ -133,9 +158,9 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
           oldest.advance();
         }
         ring.await_emptied();
-        copy_weight_stage(ring, source, pitch, strips * kBytes, min(left, kShape.stage_blocks),
-                          policy, thread);
-        source += kShape.stage_blocks * pitch;
+        copy_weight_stage(ring, records, tails, min(left, kShape.stage_blocks), policy, thread);
+        records.start += kShape.stage_blocks * records.pitch;
+        tails.start += kShape.stage_blocks * tails.pitch;
         ring.advance();
       }
     });

@@ -8,6 +8,10 @@ namespace bitkiln::cuda {
 
 constexpr int kSegments = sizeof(kFormats) / sizeof(kFormats[0]);
 
+// Tables that lie apart are the work of an earlier kernel, as the codes may be.
+constexpr bool kTablesApart = kFormats[0].tables_apart;
+static_assert(!kTablesApart || (kSegments == 1 && !kShape.routed));
+
 struct Tile {
   int first_row;
   int rows;
@@ -77,7 +81,7 @@ BITKILN_INLINE void for_each_share(const MultiplyArguments& call, const Tile& ti
                                    int blocks_before = 0, i64 bytes_before = 0,
                                    int units_before = 0) {
   if constexpr (kIndex < kSegments) {
-    constexpr int kBytes = kFormats[kIndex].bytes();
+    constexpr int kBytes = kFormats[kIndex].pitch();
     constexpr int kUnits = kFormats[kIndex].units();
     const u32 blocks = call.segment_blocks[kIndex];
     const int begin = blocks * cluster_rank() / kShape.cluster;
