@@ -12,10 +12,18 @@ find_library(torch_cpu torch_cpu HINTS ${torch_directory}/lib REQUIRED NO_CACHE)
 
 add_library(bitkiln_torch MODULE
   experts.cpp
+  gptqmodel/awq.cpp
   gptqmodel/exllamav2.cpp
+  gptqmodel/exllamav3.cpp
   gptqmodel/floatx_cpu.cpp
+  gptqmodel/foreign_call.cpp
+  gptqmodel/hadamard.cpp
+  gptqmodel/machete.cpp
+  gptqmodel/marlin.cpp
   gptqmodel/pack_block_cpu.cpp
+  gptqmodel/qqq.cpp
   gptqmodel/stand_in.cpp
+  gptqmodel/swordfish.cpp
   linear.cpp
   packed_call.cpp
   runtime.cpp

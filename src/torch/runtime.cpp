@@ -15,6 +15,8 @@
 namespace bitkiln::torch_ops {
 namespace {
 
+namespace boxing = torch::stable::detail;
+
 constexpr size_t kMaxDimensions = 64;  // torch's own limit
 
 void check(AOTITorchError status, std::string_view action) {
@@ -46,11 +48,6 @@ int32_t torch_dtype_of(DType dtype) {
     if (ours == dtype) return theirs;
   }
   fail("the operators make no tensor of {}", name_of(dtype));
-}
-
-std::string name_of_device(bitkiln_device device) {
-  if (device.type == BITKILN_CPU) return "cpu";
-  return device.type == BITKILN_CUDA ? text("cuda:{}", device.index) : "another kind of device";
 }
 
 class TorchThreads final : public Threads {
@@ -153,27 +150,57 @@ bool TorchTensor::is_contiguous() const {
 
 TorchTensor TorchTensor::copy_as(DType dtype, bitkiln_device device) const {
   TorchTensor copy = empty(shape(), dtype, device);
-  check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/0), "copy a tensor");
+  copy.copy_from(*this);
   return copy;
 }
 
-TorchTensor TorchTensor::viewed_as(std::span<const int64_t> shape,
-                                   std::span<const int64_t> strides) const {
+void TorchTensor::copy_from(const TorchTensor& source) const {
+  check(aoti_torch_copy_(handle_.get(), source.handle_.get(), /*non_blocking=*/0), "copy a tensor");
+}
+
+TorchTensor TorchTensor::viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides,
+                                   int64_t first) const {
   AtenTensorHandle view = nullptr;
   check(aoti_torch__reinterpret_tensor(handle_.get(), std::ssize(shape), shape.data(),
-                                       strides.data(), /*offset_increment=*/0, &view),
+                                       strides.data(), first, &view),
         "view a tensor");
   return TorchTensor(view);
+}
+
+TorchTensor TorchTensor::transposed() const {
+  return viewed_as(std::array{shape_[1], shape_[0]}, std::array{strides_[1], strides_[0]});
+}
+
+TorchTensor TorchTensor::narrowed(size_t axis, int64_t first, int64_t count) const {
+  Shape narrow(shape_, shape_ + ndim_);
+  narrow[axis] = count;
+  return viewed_as(narrow, {strides_, narrow.size()}, first * strides_[axis]);
+}
+
+StableIValue TorchTensor::share() const {
+  AtenTensorHandle self = nullptr;
+  check(aoti_torch_new_tensor_handle(handle_.get(), &self), "share a tensor");
+  return boxing::from(self);
+}
+
+TorchTensor TorchTensor::times(const TorchTensor& other) const {
+  std::array stack{share(), other.share()};
+  check(torch_call_dispatcher("aten::mul", "Tensor", stack.data(), TORCH_ABI_VERSION), "multiply");
+  return take(stack[0]);
+}
+
+TorchTensor TorchTensor::summed(int64_t axis) const {
+  std::array stack{share(), boxing::from(std::optional(std::vector{axis})),
+                   /*keepdim=*/boxing::from(false), /*dtype=*/boxing::from(std::nullopt)};
+  check(torch_call_dispatcher("aten::sum", "dim_IntList", stack.data(), TORCH_ABI_VERSION), "sum");
+  return take(stack[0]);
 }
 
 TorchTensor TorchTensor::select_rows(std::span<const int64_t> rows) const {
   TorchTensor index = empty(std::array{std::ssize(rows)}, DType::kI64, {BITKILN_CPU, 0});
   std::copy(rows.begin(), rows.end(), static_cast<int64_t*>(index.data()));
   if (device_.type != BITKILN_CPU) index = index.copy_to(device_);
-  AtenTensorHandle self = nullptr;
-  check(aoti_torch_new_tensor_handle(handle_.get(), &self), "share a tensor");
-  namespace boxing = torch::stable::detail;
-  std::array<StableIValue, 3> stack{boxing::from(self), boxing::from(int64_t{0}), index.release()};
+  std::array<StableIValue, 3> stack{share(), boxing::from(int64_t{0}), index.release()};
   check(torch_call_dispatcher("aten::index_select", "", stack.data(), TORCH_ABI_VERSION),
         "gather rows");
   return take(stack[0]);
@@ -184,6 +211,11 @@ void TorchTensor::fill_with_zeros() { check(aoti_torch_zero_(handle_.get()), "cl
 std::string TorchTensor::describe() const {
   return text("{} {} on {}", name_of(dtype()), bitkiln::describe(Shape(shape_, shape_ + ndim_)),
               name_of_device(device_));
+}
+
+std::string name_of_device(bitkiln_device device) {
+  if (device.type == BITKILN_CPU) return "cpu";
+  return device.type == BITKILN_CUDA ? text("cuda:{}", device.index) : "another kind of device";
 }
 
 void* current_stream(int device) {

@@ -43,8 +43,17 @@ class TorchTensor {
   TorchTensor copy_to(bitkiln_device device) const { return copy_as(dtype(), device); }
   TorchTensor converted_to(DType dtype) const { return copy_as(dtype, device_); }
 
-  // The same elements, from the first on, under another shape.
-  TorchTensor viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides) const;
+  // The same elements, from `first` on, under another shape.
+  TorchTensor viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides,
+                        int64_t first = 0) const;
+
+  TorchTensor transposed() const;                                         // a view of a matrix
+  TorchTensor narrowed(size_t axis, int64_t first, int64_t count) const;  // a view too
+
+  // As torch computes them.
+  TorchTensor times(const TorchTensor& other) const;
+  TorchTensor summed(int64_t axis) const;
+  void copy_from(const TorchTensor& source) const;
 
   // A contiguous copy of these entries of the first dimension.
   TorchTensor select_rows(std::span<const int64_t> rows) const;
@@ -62,6 +71,7 @@ class TorchTensor {
   explicit TorchTensor(AtenTensorHandle handle);
 
   TorchTensor copy_as(DType dtype, bitkiln_device device) const;
+  StableIValue share() const;  // as an argument of the dispatcher
 
   std::unique_ptr<AtenTensorOpaque, Release> handle_;
   void* data_ = nullptr;
@@ -75,6 +85,8 @@ class TorchTensor {
 inline bool same_device(bitkiln_device a, bitkiln_device b) {
   return a.type == b.type && a.index == b.index;
 }
+
+std::string name_of_device(bitkiln_device device);
 
 void* current_stream(int device);
 

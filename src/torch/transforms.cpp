@@ -1,44 +1,17 @@
+#include "torch/transforms.hpp"
+
 #include <torch/csrc/stable/library.h>
 
 #include <array>
 #include <utility>
 
 #include "core/error.hpp"
-#include "torch/runtime.hpp"
+#include "torch/operand.hpp"
 
 namespace bitkiln::torch_ops {
 namespace {
 
 using torch::stable::detail::to;
-
-// A contiguous tensor, which converts to the C API's view of it, or to null if it is absent.
-class Operand {
- public:
-  explicit Operand(TorchTensor tensor) : tensor_(std::move(tensor)) {
-    if (!tensor_) return;
-    if (!tensor_.is_contiguous()) tensor_ = tensor_.copy_to(tensor_.device());
-    view_ = {tensor_.data(),
-             tensor_.device(),
-             static_cast<int32_t>(tensor_.shape().size()),
-             static_cast<bitkiln_dtype>(tensor_.dtype()),
-             tensor_.shape().data(),
-             nullptr};
-  }
-
-  explicit Operand(StableIValue argument) : Operand(TorchTensor::take(argument)) {}
-
-  operator const bitkiln_tensor*() const { return tensor_ ? &view_ : nullptr; }
-
-  Operand empty_like() const {
-    return Operand(TorchTensor::empty(tensor_.shape(), tensor_.dtype(), tensor_.device()));
-  }
-
-  StableIValue release() { return tensor_.release(); }
-
- private:
-  TorchTensor tensor_;
-  bitkiln_tensor view_{};
-};
 
 void check(bitkiln_status status) {
   if (status != BITKILN_OK) fail("{}", bitkiln_last_error());
@@ -51,11 +24,7 @@ class TorchCall {
     if (x->device.type == BITKILN_CUDA) {
       call_.stream = current_stream(x->device.index);
     } else {
-      threads_ = {torch_threads().count(),
-                  [](void* /*pool*/, int64_t tasks, Threads::Task task, const void* context) {
-                    torch_threads().run(tasks, task, context);
-                  },
-                  nullptr};
+      threads_ = threads_for_c_api();
       call_.threads = &threads_;
     }
     if (workspace_bytes == 0) return;
@@ -74,17 +43,6 @@ class TorchCall {
   TorchTensor workspace_;
   bitkiln_call call_{};
 };
-
-void hadamard(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  const Operand x(stack[0]);
-  const auto multiple = to<int64_t>(stack[2]);
-  if (!std::in_range<int32_t>(multiple))
-    fail("there is no Hadamard matrix for the multiple {}", multiple);
-  Operand y = x.empty_like();
-  check(bitkiln_hadamard(x, static_cast<float>(to<double>(stack[1])),
-                         static_cast<int32_t>(multiple), to<bool>(stack[3]), y, TorchCall(x)));
-  stack[0] = y.release();
-}
 
 void hadamard_rotation(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const Operand x(stack[0]);
@@ -128,6 +86,17 @@ void rotate_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*res
 }
 
 }  // namespace
+
+void hadamard(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const Operand x(stack[0]);
+  const auto multiple = to<int64_t>(stack[2]);
+  if (!std::in_range<int32_t>(multiple))
+    fail("there is no Hadamard matrix for the multiple {}", multiple);
+  Operand y = x.empty_like();
+  check(bitkiln_hadamard(x, static_cast<float>(to<double>(stack[1])),
+                         static_cast<int32_t>(multiple), to<bool>(stack[3]), y, TorchCall(x)));
+  stack[0] = y.release();
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
   library.def("hadamard(Tensor x, float scale, int multiple, bool transposed) -> Tensor");

@@ -1,13 +1,15 @@
 """GPTQModel itself, after bitkiln.enable("gptqmodel")."""
 
 import copy
+import dataclasses
 import importlib
 
 import pytest
 import torch
 
 import bitkiln
-from layers import activations, assert_matches, layer_vector, relative_error
+from bitkiln.integrations.gptqmodel import machete_runtime_error
+from layers import activations, assert_matches, awq, gptq, layer_vector, relative_error
 from models import write_pair, write_tokenizer
 
 pytest_plugins = ["jit_support"]
@@ -55,22 +57,23 @@ def no_builds(monkeypatch):
     assert attempts == []
 
 
-def loaded(stored, device, adapter=None):
+def loaded(stored, device, backend="auto"):
     """The layer that GPTQModel's loader makes of one module's tensors."""
     from gptqmodel.utils import model as steps
 
     config = importlib.import_module("gptqmodel").QuantizeConfig.from_quant_config(
         copy.deepcopy(stored.config)
     )
-    config.adapter = adapter
     if "qweight" in stored.tensors:
         config.pack_dtype = stored.tensors["qweight"].dtype
     outputs, inputs = stored.weight.shape
     parent = torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias="bias" in stored.tensors))
     family = importlib.import_module("gptqmodel.models._const").DEVICE(device)
-    kind = steps.make_quant(parent, config, {"0": {}}, steps.BACKEND.AUTO, "head", device=family)
+    kind = steps.make_quant(
+        parent, config, {"0": {}}, steps.BACKEND(backend), "head", device=family
+    )
     parent[0].load_state_dict(stored.tensors)
-    if config.format == "gptq":
+    if config.format == "gptq" and kind.REQUIRES_FORMAT_V2:
         steps.convert_gptq_v1_to_v2_format(parent, config, kind)
     return steps.gptqmodel_post_init(parent.to(device), False).eval()[0]
 
@@ -85,6 +88,38 @@ def test_every_method_gets_our_layer(name, device, no_builds):
     assert_matches(layer(x), vector.y)
     assert sum(buffer.nbytes for buffer in layer.buffers()) == layer.layer.packed.nbytes
     assert relative_error(layer.dequantize_weight().T, vector.stored.weight) < 2e-3
+
+
+def symmetric_gptq(**settings):
+    stored = gptq(**settings)
+    stored.tensors["qzeros"].fill_(0x77777777)
+    stored.config["sym"] = True
+    return dataclasses.replace(stored, weight=stored.layer().dequantize())
+
+
+THEIR_LAYERS = {
+    "gptq_marlin": lambda: symmetric_gptq(n=128),
+    "gptq_marlin act-order": lambda: symmetric_gptq(n=128, act_order=True),
+    "gptq_machete": lambda: symmetric_gptq(n=128),
+    "gptq_machete act-order": lambda: gptq(n=128, act_order=True),
+    "gptq_exllama_v2": lambda: gptq(n=128, act_order=True),
+    "awq_marlin": lambda: awq(n=128),
+    "awq_machete": lambda: awq(n=128),
+    "awq_exllama_v2": lambda: awq(n=128),
+    "awq_gemm": lambda: awq(n=128),
+}
+
+
+@pytest.mark.parametrize("name", THEIR_LAYERS)
+def test_its_own_gpu_layers_run_on_our_operators(gpu, name, no_builds):
+    if "machete" in name and (reason := machete_runtime_error()):
+        pytest.skip(reason)
+    stored = THEIR_LAYERS[name]().with_bias()
+    layer = loaded(stored, gpu, name.split()[0])
+    assert not type(layer).__name__.startswith("Bitkiln")
+    for rows in (1, 70):
+        x = activations(1, rows, layer.in_features, device=gpu)
+        assert_matches(layer(x), stored.expected(x))
 
 
 def test_a_layer_moves_copies_and_passes_gradients(device):
@@ -125,8 +160,6 @@ def test_packing_and_named_backends_keep_gptqmodels_layers(gptqmodel, no_builds)
 
 
 def test_a_model_loads_compiles_and_saves(gptqmodel, tmp_path, device, no_builds):
-    from layers import gptq
-
     config = gptq().config | {"meta": {"quantizer": ["gptqmodel:7.3.4"]}}
     quantized, dense = write_pair(tmp_path, config=config)
     write_tokenizer(quantized)
@@ -154,7 +187,7 @@ def test_its_registry_finds_our_operators(gptqmodel, no_builds):
         assert set(listed.aliases) == set(
             gptqmodel.extension._EXTENSION_SPECS_BY_NAME[name].aliases
         )
-        assert not listed.operators or set(listed.original().required_ops) <= set(listed.operators)
+        assert set(listed.original().required_ops) <= set(listed.operators)
     assert gptqmodel.extension.load("pack") == {"pack_block_cpu": True}
     assert gptqmodel.extension.namespace("floatx") is torch.ops.gptqmodel_floatx
 

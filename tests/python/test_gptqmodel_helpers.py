@@ -73,6 +73,13 @@ def test_no_gpu_operators_where_the_kernels_cannot_run(gpus):
     assert CATALOG["floatx_cpu"].can_stand_in()
 
 
+def test_a_prebuilt_machete_is_left_alone(gpus, monkeypatch):
+    gpus((9, 0))
+    assert CATALOG["machete"].can_stand_in()
+    monkeypatch.setenv("GPTQMODEL_MACHETE_PRECOMPILED_LIBRARY", "machete.so")
+    assert not CATALOG["machete"].can_stand_in()
+
+
 def test_machetes_device_test(gpus):
     gpus((8, 9), (9, 0))
     assert helpers.machete_runtime_error(0).endswith("but G has 8.9")

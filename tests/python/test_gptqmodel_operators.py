@@ -12,17 +12,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import bitkiln
+import bitkiln.ops
 from bitkiln import extensions
-from bitkiln.integrations.gptqmodel._catalog import CATALOG, StandIn
 from layers import E2M1, VECTORS, activations, assert_matches, gptq, layer_vector, pack_words
+from stand_ins import operators
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 TARGETS = [torch.bfloat16, torch.float16]
-
-
-def operators(name):
-    """Past the check for a GPU, since the adapters run on a CPU too."""
-    return StandIn(CATALOG[name]).namespace_object()
 
 
 def assert_same_bits(actual, expected):
@@ -240,3 +236,40 @@ def test_exllamav2_refuses_what_would_give_garbage(device):
             matrix.gemm(a, matrix.handle, c)
     with pytest.raises(RuntimeError, match="256"):
         matrix(a[:, :128])
+
+
+@pytest.mark.parametrize("multiple", [1, 12, 20, 28, 40])
+def test_hadamard(device, multiple):
+    name = "fast_hadamard_transform" + (f"_{multiple}N" if multiple > 1 else "")
+    x = activations(16 * multiple, 3, device=device).T
+    y = getattr(operators("hadamard"), name)(x, 0.25)
+    assert torch.equal(y, bitkiln.ops.hadamard(x, 0.25, multiple))
+
+
+def test_paroquant_rotates_there_and_back(device):
+    paroquant, x = operators("paroquant"), activations(3, 256, device=device, dtype=torch.float32)
+    pairs = torch.rand(8, 2, 128).argsort().flatten(1).short().to(device)
+    theta, scales = torch.randn(8, 128).to(device), torch.randn(1, 256).to(device)
+    y = paroquant.rotate(x, pairs, theta, scales, 128, 16, 0)
+    assert torch.equal(y, bitkiln.ops.rotate(x, pairs, theta, scales))
+    assert_matches(paroquant.rotate(y, pairs, theta, scales[:0], 128, -1, -1, 1), x * scales)
+
+    angles, gradient = theta[:1].clone().requires_grad_(), torch.randn_like(x)
+    bitkiln.ops.rotate(x, pairs[:1], angles).backward(gradient)
+    places = pairs[0] + torch.arange(256, device=device) // 128 * 128
+    turn = places[::2], places[1::2], theta[0].sin(), theta[0].cos()
+    assert_matches(paroquant.grad_theta(x, gradient, *turn), angles.grad[0])
+
+
+def test_paroquants_launch_queries():
+    paroquant, x = operators("paroquant"), torch.empty(2, 128)
+    paroquant.clear_autotune_cache()
+    assert paroquant.launch_config(x, 8, True, 128, 16, 0) == [16, 0]
+    assert (paroquant.launch_config(x), paroquant.autotune_cache_size()) == ([4, 2], 0)
+    for rows in (1, 2, 1):
+        assert paroquant.launch_config(x[:rows], 8, True, 128, -2, -2) == [4, 2]
+    assert paroquant.autotune_cache_size() == 2
+    paroquant.clear_autotune_cache()
+    assert paroquant.autotune_cache_size() == 0
+    with pytest.raises(bitkiln.Error, match="cta_m is 5"):
+        paroquant.launch_config(x, 8, True, 128, 5, 0)

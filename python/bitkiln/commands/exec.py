@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 class _EnableOnImport(importlib.abc.MetaPathFinder):
     """Waits for the script's own import, since scripts first set variables that torch reads."""
 
-    def find_spec(self, fullname: str, *_rest: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, fullname: str, *_rest: Any) -> importlib.machinery.ModuleSpec | None:
         if fullname != "gptqmodel":
             return None
         others = (finder for finder in sys.meta_path if finder is not self)

@@ -88,17 +88,17 @@ void gemm_half_q_half(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*re
            a.device());
 }
 
-void stand_in(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*results*/) {
+const StandIn kStandIn("exllamav2", [] {
   define("gptqmodel_exllamav2",
          {{"gemm_half_q_half(Tensor a, int b, Tensor(a!) c, bool force_cuda=False) -> ()",
            gemm_half_q_half}});
-}
+});
 
-void stand_in_for_awq(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*results*/) {
+const StandIn kForAwq("exllamav2_awq", [] {
   define("gptqmodel_exllamav2_awq",
          {{"gemm_half_q_half_awq(Tensor a, int b, Tensor(a!) c, bool force_cuda=False) -> ()",
            gemm_half_q_half}});
-}
+});
 
 }  // namespace
 
@@ -108,9 +108,6 @@ extern "C" BITKILN_API void bitkiln_private_close_q_matrix(int64_t handle) {
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
-  library.def("_stand_in_for_exllamav2() -> ()").impl("_stand_in_for_exllamav2", &stand_in);
-  library.def("_stand_in_for_exllamav2_awq() -> ()")
-      .impl("_stand_in_for_exllamav2_awq", &stand_in_for_awq);
   library.def("_open_q_matrix(Tensor packed, int layout) -> int")
       .impl("_open_q_matrix", &open_matrix);
 }

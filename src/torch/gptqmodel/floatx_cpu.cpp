@@ -181,7 +181,7 @@ void dequantize_fp4_cpu(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*
              DType::kE2M1Pair);
 }
 
-void stand_in(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*results*/) {
+const StandIn kStandIn("floatx_cpu", [] {
   define("gptqmodel_floatx",
          {{"dequantize_fp8_cpu(Tensor src, Tensor? scale, int scale_mode, int axis, "
            "bool axis_is_none, int target_dtype, int format_code, int threads) -> Tensor",
@@ -189,13 +189,7 @@ void stand_in(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*result
           {"dequantize_fp4_cpu(Tensor src, Tensor? scale, int scale_mode, int axis, "
            "bool axis_is_none, int target_dtype, int threads) -> Tensor",
            dequantize_fp4_cpu}});
-}
+});
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
-  library.def("_stand_in_for_floatx_cpu() -> ()");
-  library.impl("_stand_in_for_floatx_cpu", &stand_in);
-}
-
 }  // namespace bitkiln::torch_ops::gptqmodel

@@ -49,18 +49,12 @@ void pack_block_cpu(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resu
   stack[1] = qzeros.release();
 }
 
-void stand_in(StableIValue* /*stack*/, uint64_t /*arguments*/, uint64_t /*results*/) {
+const StandIn kStandIn("pack_block_cpu", [] {
   define("gptqmodel",
          {{"pack_block_cpu(Tensor weight, Tensor scales, Tensor zeros, Tensor g_idx, int bits, "
            "int word_bits, int block_in, int threads) -> (Tensor, Tensor)",
            pack_block_cpu}});
-}
+});
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
-  library.def("_stand_in_for_pack_block_cpu() -> ()");
-  library.impl("_stand_in_for_pack_block_cpu", &stand_in);
-}
-
 }  // namespace bitkiln::torch_ops::gptqmodel

@@ -1,6 +1,7 @@
 #include "torch/gptqmodel/stand_in.hpp"
 
 #include <list>
+#include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -8,6 +9,28 @@
 #include "core/error.hpp"
 
 namespace bitkiln::torch_ops::gptqmodel {
+namespace {
+
+auto& definitions() {
+  static std::map<std::string, void (*)()> by_extension;
+  return by_extension;
+}
+
+// Some extensions have all their operators in the Python package.
+void stand_in_for(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto found = definitions().find(to<std::string>(stack[0]));
+  if (found != definitions().end()) found->second();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
+  library.def("_stand_in_for(str extension) -> ()").impl("_stand_in_for", &stand_in_for);
+}
+
+StandIn::StandIn(const char* extension, void (*define_operators)()) {
+  definitions().emplace(extension, define_operators);
+}
 
 void define(const char* space, std::initializer_list<Operator> operators) {
   using Library = torch::stable::detail::StableLibrary;

@@ -1,12 +1,14 @@
-"""GPTQModel's extensions, and which of them bitkiln has operators for. This imports no torch."""
+"""GPTQModel's extensions, and bitkiln's operators for each. This imports no torch."""
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from bitkiln._machine import offer_nvrtc_of_wheels
 from bitkiln.integrations.gptqmodel import _builds, _hosts
 from bitkiln.jit._extension import Extension
 from bitkiln.jit._torch_facts import torch
@@ -15,15 +17,25 @@ from bitkiln.jit._torch_facts import torch
 @dataclass(frozen=True)
 class Listed:
     name: str
-    namespace: str
+    operator_names: str  # of bitkiln's own, between spaces
     aliases: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     host: Callable[[], str] = _hosts.any_gpu
-    operators: tuple[str, ...] = ()  # bitkiln's own
-    python_part: str = ""  # the module of this package that defines some of them
+    python_part: str = ""  # the module of this package that defines some of the operators
+    prebuilt_variable: str = ""  # names a library that GPTQModel will load whatever is defined
+
+    @property
+    def namespace(self) -> str:
+        if self.name == "pack_block_cpu":
+            return "gptqmodel"
+        return f"gptqmodel_{self.name.removesuffix('_cpu')}"
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(self.operator_names.split())
 
     def can_stand_in(self) -> bool:
-        if not self.operators:
+        if self.prebuilt_variable and os.environ.get(self.prebuilt_variable, "").strip():
             return False
         if self.host is not _hosts.any_host and not _hosts.bitkiln_runs_on_every_gpu():
             return False
@@ -60,58 +72,82 @@ class StandIn(Extension):
 
     def _build_and_load(self, rebuild: bool) -> None:
         importlib.import_module("bitkiln._operators")
+        offer_nvrtc_of_wheels()
         with _builds.defining:
             # GPTQModel's own library may have come first, and an older one has fewer operators.
             if len(self._operators.missing()) < len(self.required_ops):
                 return
-            getattr(torch().ops.bitkiln, f"_stand_in_for_{self.name}")()
+            torch().ops.bitkiln._stand_in_for(self.name)
             if self._python_part:
                 part = importlib.import_module(f"{__package__}.{self._python_part}")
                 part.define_operators(self.namespace)
 
 
 _LISTED = (
-    Listed(
-        "pack_block_cpu",
-        "gptqmodel",
-        ("pack_block", "pack"),
-        host=_hosts.any_host,
-        operators=("pack_block_cpu",),
-    ),
+    Listed("pack_block_cpu", "pack_block_cpu", ("pack_block", "pack"), host=_hosts.any_host),
     Listed(
         "floatx_cpu",
-        "gptqmodel_floatx",
+        "dequantize_fp8_cpu dequantize_fp4_cpu",
         ("floatx", "quant_dtype_cpu"),
         host=_hosts.any_host,
-        operators=("dequantize_fp8_cpu", "dequantize_fp4_cpu"),
     ),
-    Listed("awq", "gptqmodel_awq"),
-    Listed("qqq", "gptqmodel_qqq"),
+    Listed(
+        "awq",
+        "gemm_forward gemm_forward_fp32_reduce gemmv2_forward gemv_forward "
+        "gemm_fast_forward_prefill gemv_fast_forward_decode dequantize_weights",
+    ),
+    Listed("qqq", "qqq_gemm"),
     Listed(
         "exllamav2",
-        "gptqmodel_exllamav2",
+        "make_q_matrix gemm_half_q_half",
         ("exllama2", "exllama_v2", "exllamav2_gptq"),
-        operators=("make_q_matrix", "gemm_half_q_half"),
         python_part="_exllamav2",
     ),
     Listed(
         "exllamav2_awq",
-        "gptqmodel_exllamav2_awq",
+        "make_q_matrix_awq gemm_half_q_half_awq",
         ("exllama2_awq", "exllama_v2_awq"),
-        operators=("make_q_matrix_awq", "gemm_half_q_half_awq"),
         python_part="_exllamav2",
     ),
-    Listed("exllamav3", "gptqmodel_exllamav3", ("exllama3", "exllama_v3")),
-    Listed("machete", "gptqmodel_machete", ("gptq_machete", "awq_machete"), host=_hosts.machete),
-    Listed("marlin_fp16", "gptqmodel_marlin_fp16", groups=("marlin",)),
-    Listed("marlin_bf16", "gptqmodel_marlin_bf16", groups=("marlin",)),
+    Listed(
+        "exllamav3",
+        "had_paley had_paley2 quantize_tiles pack_trellis unpack_trellis pack_signs reconstruct "
+        "had_r_128 hgemm bc_linear_exl3_run",
+        ("exllama3", "exllama_v3"),
+        python_part="_exllamav3",
+    ),
+    Listed(
+        "machete",
+        "machete_prepack_B machete_mm machete_supported_schedules",
+        ("gptq_machete", "awq_machete"),
+        host=_hosts.machete,
+        prebuilt_variable="GPTQMODEL_MACHETE_PRECOMPILED_LIBRARY",
+    ),
+    *(
+        Listed(
+            f"marlin_{dtype}",
+            f"gptq_marlin_gemm_{dtype} gptq_marlin_repack awq_marlin_repack marlin_scratch_sizes",
+            groups=("marlin",),
+        )
+        for dtype in ("fp16", "bf16")
+    ),
     Listed(
         "swordfish",
-        "gptqmodel_swordfish",
+        "swordfish_prepack_B swordfish_mm swordfish_dequant_dense swordfish_moe_mm "
+        "swordfish_prefill_mm",
         ("gptq_swordfish", "awq_swordfish"),
         host=_hosts.swordfish,
     ),
-    Listed("paroquant", "gptqmodel_paroquant", ("paroquant_rotation",)),
-    Listed("hadamard", "gptqmodel_hadamard", ("fast_hadamard_transform",)),
+    Listed(
+        "paroquant",
+        "rotate grad_theta launch_config clear_autotune_cache autotune_cache_size",
+        ("paroquant_rotation",),
+        python_part="_paroquant_operators",
+    ),
+    Listed(
+        "hadamard",
+        " ".join(f"fast_hadamard_transform{each}" for each in ("", "_12N", "_20N", "_28N", "_40N")),
+        ("fast_hadamard_transform",),
+    ),
 )
 CATALOG = {listed.name: listed for listed in _LISTED}

@@ -13,7 +13,7 @@ def enable() -> None:
         raise Error("cannot enable 'gptqmodel': GPTQModel is not installed")
     selection = importlib.import_module(f"{__package__}._selection")
     for listed in CATALOG.values():
-        if listed.can_stand_in():
+        if listed.can_stand_in() and listed.is_supported():
             extensions.load(listed.name)
     take_over_builds()
     selection.choose_our_layers_first()

@@ -11,6 +11,7 @@ from bitkiln._native import library_path
 from bitkiln._packed import wait_for
 from bitkiln._views import DeviceLike
 from bitkiln._weight import Weight
+from bitkiln.integrations.gptqmodel._defining import define
 from bitkiln.jit._bridge import InvalidValue
 
 _SLICE_BYTES = 128
@@ -43,9 +44,8 @@ class ScratchSpace:
 
 
 def define_operators(namespace: str) -> None:
-    name = f"{namespace}::make_q_matrix{'_awq' if namespace.endswith('_awq') else ''}"
-    torch.library.define(name, _MAKE_SCHEMA)
-    torch.library.impl(name, "CompositeExplicitAutograd", _make_q_matrix)
+    suffix = "_awq" if namespace.endswith("_awq") else ""
+    define(namespace, {f"make_q_matrix{suffix}{_MAKE_SCHEMA}": _make_q_matrix})
 
 
 def _make_q_matrix(q_weight: torch.Tensor, *optional: _Optional) -> int:
@@ -84,7 +84,7 @@ def _make_q_matrix(q_weight: torch.Tensor, *optional: _Optional) -> int:
     close = ctypes.CDLL(str(library_path("libbitkiln_torch.so"))).bitkiln_private_close_q_matrix
     weakref.finalize(storage, close, ctypes.c_int64(handle)).atexit = False
     with torch.inference_mode(q_weight.is_inference()), torch.no_grad():
-        q_weight.set_(storage, 0, q_weight.shape)
+        q_weight.set_(storage, 0, q_weight.shape, (q_weight.shape[1], 1))
     return handle
 
 

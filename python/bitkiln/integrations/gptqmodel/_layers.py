@@ -27,6 +27,7 @@ class _Bitkiln(BaseQuantLinear):  # type: ignore[misc]
     portable: ClassVar[Any]  # the class that it extends
     stored: ClassVar[tuple[str, ...]] = ("qweight", "qzeros", "scales")  # but for the bias
     config: ClassVar[dict[str, Any]]
+    bias: torch.Tensor | None
 
     def __init_subclass__(cls) -> None:
         cls.portable = cls.__bases__[-1]

@@ -134,7 +134,7 @@ def pack_quantized_values_into_int32(
     if (length := tensor.shape[packed_dim]) % len(starts) != 0:
         raise InvalidValue(f"{length} codes do not fill whole words of {len(starts)}")
     codes = tensor.movedim(packed_dim, -1).int().unflatten(-1, (length // len(starts), len(starts)))
-    return ((codes & mask) << starts).sum(-1, dtype=torch.int32).movedim(-1, packed_dim)
+    return torch.sum((codes & mask) << starts, -1, dtype=torch.int32).movedim(-1, packed_dim)
 
 
 def unpack_quantized_values_into_int32(
