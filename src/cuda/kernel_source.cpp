@@ -70,10 +70,10 @@ std::string describe(const KernelShape& shape) {
 }
 
 std::string initializer_of(const RecordFormat& record) {
-  return text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}, {}, {}}}", number(record.element),
-              record.bits, record.unit, record.zero_point, number(record.scales),
-              record.has_zero_points, record.rounds_to_int8, record.ragged_units, record.has_offsets,
-              record.tables_apart);
+  return text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}, {}, {}}}",
+              number(record.element), record.bits, record.unit, record.zero_point,
+              number(record.scales), record.has_zero_points, record.rounds_to_int8,
+              record.ragged_units, record.has_offsets, record.tables_apart);
 }
 
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {

@@ -235,8 +235,8 @@ TEST(Decoder, RaggedRecords) {
 template <int kBits, Real kType>
 void expect_offsets_decode() {
   constexpr RecordFormat kShifted{Element::kInteger, kBits, 32, 0, ScaleKind::kF16, true};
-  constexpr RecordFormat kOffset{Element::kInteger, kBits, 32,    1 << (kBits - 1),
-                                 ScaleKind::kF16,   false, false, 0, true};
+  constexpr RecordFormat kOffset{
+      Element::kInteger, kBits, 32, 1 << (kBits - 1), ScaleKind::kF16, false, false, 0, true};
   Weight weight = random_weight({128, 16, kBits, 32, false});
   for (int i = 0; i < 64; ++i) {
     store_float(DType::kF16, weight.scale.values.mutable_data(), i, power_of_two(i % 5 - 9));

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "cuda/program.hpp"
 #include "support/random_weight.hpp"
 #include "support/vectors.hpp"
 
@@ -125,6 +126,30 @@ TEST(Foreign, VectorsAreWidenedIntoTheirSideTables) {
     ASSERT_EQ(blueprint.output_scales.in(packed)[n], values.float_at(n));
     const int channel = n / 32 * 32 + n % 32 / 8 * 2 + n % 8 / 2 * 8 + n % 2;
     ASSERT_EQ(static_cast<const float*>(staged.call.bias)[channel], values.float_at(n));
+  }
+}
+
+TEST(Foreign, TheLargestTablesAndTheTransformsHavePlans) {
+  constexpr uint16_t kEntry = 0;
+  ForeignProduct offsets;
+  offsets.format.record = {
+      .bits = 8, .unit = 16, .scales = ScaleKind::kF16, .has_offsets = true, .tables_apart = true};
+  ForeignProduct rotated;
+  rotated.format.record.element = Element::kTrellisMcg;
+  rotated.input_scales = rotated.output_scales = {&kEntry};
+  for (ForeignProduct product : {offsets, rotated}) {
+    product.matrix.columns = product.matrix.channels = 1024;
+    const ForeignStage stage(product);
+    for (const char* arch : {"sm_86", "sm_90a"}) {
+      const Program program(stage.blueprint(), stage.matrix(),
+                            problem_of(stage.blueprint(), stage.matrix(), Real::kF16,
+                                       usual_devices(arch).front(), false));
+      const std::string steps = program.explain({.rows = 1, .x_stride = 1024});
+      for (const char* step : {"before it: transform", "after it: transform"}) {
+        EXPECT_EQ(steps.find(step) != std::string::npos, product.input_scales.data != nullptr)
+            << steps;
+      }
+    }
   }
 }
 

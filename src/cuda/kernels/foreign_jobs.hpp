@@ -268,11 +268,13 @@ struct Expand {
                                : record.zero_point;
     BITKILN_UNROLL
     for (int i = 0; i < kTaskColumns; ++i) {
-      const int k = first + i < matrix.columns ? first + i : first;
-      values[i] =
-          format.order == CodeOrder::kTrellis
-              ? team.trellis_value(trellis_state_at(matrix, record.bits, k, n))
-              : (static_cast<int>(code_at(format, matrix, k, n)) - zero_point) * scale + offset;
+      const u32 k = first + i;
+      if (format.order == CodeOrder::kTrellis) {  // whose tiles are whole
+        values[i] = team.trellis_value(trellis_state_at(matrix, record.bits, k, n));
+      } else {
+        const int code = first + i < matrix.columns ? code_at(format, matrix, k, n) : 0;
+        values[i] = (code - zero_point) * scale + offset;
+      }
     }
   }
 };
