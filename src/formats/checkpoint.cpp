@@ -112,7 +112,7 @@ void Checkpoint::find_modules() {
           weight != tensors_.end() && has_type(weight->second.outline, kFloatTypes)) {
         continue;
       }
-      modules_.try_emplace(std::string(module), Place{std::string(module) + "."});
+      modules_.try_emplace(modules_.end(), std::string(module), Place{std::string(module) + "."});
     } else if (member.ends_with(kBlocksSuffix) && has_type(tensor.outline, kFloat4Types)) {
       add_parameter(name.substr(0, name.size() - kBlocksSuffix.size()), tensor.outline);
     }

@@ -47,6 +47,8 @@ struct ModuleSummary {
   int64_t out_features = 0;
   int64_t bytes = 0;  // of all the module's tensors
   bool has_bias = false;
+
+  auto operator<=>(const ModuleSummary&) const = default;
 };
 
 // The result is valid, and may share the tensors' elements.

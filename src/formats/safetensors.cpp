@@ -93,8 +93,10 @@ Extent add_tensor(const Json& entry, StoredTensors& tensors) {
     fail<FormatError>("{} takes {} bytes, which disagrees with its data_offsets, {}",
                       outline.describe(), outline.bytes(), abridged(describe(offsets)));
   }
-  const auto [tensor, added] = tensors.emplace(entry.key, StoredTensor{std::move(outline), {}, {}});
-  if (!added) fail<FormatError>("it is listed twice");
+  const size_t before = tensors.size();
+  const auto tensor =
+      tensors.emplace_hint(tensors.end(), entry.key, StoredTensor{std::move(outline), {}, {}});
+  if (tensors.size() == before) fail<FormatError>("it is listed twice");
   return {offsets[0], offsets[1], tensor};
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/threads.hpp"
 #include "formats/json.hpp"
 #include "formats/mapped_file.hpp"
 #include "formats/pattern.hpp"
@@ -82,19 +83,23 @@ StoredTensors open_shards(const fs::path& directory, const Names& names) {
   std::vector<MappedFile> files;
   for (const std::string& name : names) files.push_back(map_file(directory / name));
   check_limits(files, names, directory);
+  std::vector<fs::path> paths;
+  for (const std::string& name : names) paths.push_back(directory / name);
+  std::vector<StoredTensors> shards(files.size());
+  own_threads().for_each(std::ssize(files), [&](int64_t i) {
+    shards[i] = parse_safetensors(files[i].bytes, files[i].owner, paths[i].native()).tensors;
+    files[i].release_pages();
+  });
   StoredTensors tensors;
-  auto file = files.begin();
-  for (const std::string& name : names) {
-    const fs::path path = directory / name;
-    StoredTensors shard = parse_safetensors(file->bytes, file->owner, path.native()).tensors;
-    (file++)->release_pages();
+  for (size_t i = 0; i < shards.size(); ++i) {
+    StoredTensors& shard = shards[i];
     tensors.merge(shard);
     for (const auto& [repeated, tensor] : shard) {
       if (are_equal(tensor, tensors.at(repeated))) continue;
       fail<FormatError>(
           "{} and another file beside it hold different tensors named {}; keep one model to a "
           "directory",
-          path.native(), repeated);
+          paths[i].native(), repeated);
     }
   }
   return tensors;
@@ -119,7 +124,11 @@ StoredTensors open_indexed(const fs::path& index) {
   Names shards;
   int64_t allowance = kMaxTensors;
   count_tensors(file, file.bytes, ":", allowance, index);
+  // Of the listed names less the stored ones. If they are the same, one reading of the index does.
+  size_t hashes = 0;
+  const std::hash<std::string> hash;
   for_each_json_member(file.bytes, index.native(), "weight_map", [&](const Json& entry) {
+    hashes += hash(entry.key);
     if (shards.insert(entry.scalar).second) check_shard_name(entry, index);
     if (shards.size() > kMaxShards) {
       fail<FormatError>("{} names more files than the limit of {}", index.native(), kMaxShards);
@@ -127,6 +136,8 @@ StoredTensors open_indexed(const fs::path& index) {
   });
   if (shards.empty()) fail<FormatError>("{} has no weight_map", index.native());
   StoredTensors tensors = open_shards(index.parent_path(), shards);
+  for (const auto& [name, tensor] : tensors) hashes -= hash(name);
+  if (hashes == 0) return tensors;
   for_each_json_member(file.bytes, index.native(), "weight_map", [&](const Json& entry) {
     if (tensors.contains(entry.key)) return;
     fail<FormatError>("{} puts {} in {}, which has no such tensor", index.native(),

@@ -1,4 +1,5 @@
 import argparse
+import functools
 import json
 import re
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
@@ -26,33 +27,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
-def _in_numeric_order(layer: dict[str, Any]) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), layer["name"])
+@functools.cache
+def _with_padded_numbers(word: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), word)
 
 
-def _table(layers: list[dict[str, Any]]) -> list[str]:
-    rows = [("layer", "format", "bits", "group", "inputs", "outputs", "size", "kernel")]
-    rows += [
+def _in_numeric_order(name: str) -> str:
+    return ".".join(map(_with_padded_numbers, name.split(".")))
+
+
+def _table(names: list[str], kind_of: dict[str, int], kinds: list[dict[str, Any]]) -> list[str]:
+    """A model may have tens of thousands of layers, so each kind is laid out only once."""
+    rows = [
         (
-            # A checkpoint's text must not drive the terminal.
-            layer["name"] if layer["name"].isprintable() else ascii(layer["name"]),
-            layer["format"],
-            f"{layer['bits']:.3g}",
-            "row" if layer["group_size"] < 0 else str(layer["group_size"]),
-            str(layer["in_features"]),
-            str(layer["out_features"]),
-            _files.size_text(layer["bytes"]),
-            " ".join(layer["kernel"].split()),
+            kind["format"],
+            f"{kind['bits']:.3g}",
+            "row" if kind["group_size"] < 0 else str(kind["group_size"]),
+            str(kind["in_features"]),
+            str(kind["out_features"]),
+            _files.size_text(kind["bytes"]),
+            " ".join(kind["kernel"].split()),
         )
-        for layer in layers
+        for kind in kinds
     ]
+    rows.append(("format", "bits", "group", "inputs", "outputs", "size", "kernel"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths, strict=True))
-    return [line.format(*row).rstrip() for row in rows]
+    line = "".join(f"  {{:{side}{width}}}" for side, width in zip("<>>>>><", widths, strict=True))
+    *cells, heading = (line.format(*row).rstrip() for row in rows)
+    # A checkpoint's text must not drive the terminal.
+    shown = ["layer", *(name if name.isprintable() else ascii(name) for name in names)]
+    width = max(map(len, shown))
+    ends = [heading, *(cells[kind_of[name]] for name in names)]
+    return [name.ljust(width) + end for name, end in zip(shown, ends, strict=True)]
 
 
-def _summary(report: dict[str, Any]) -> str:
-    layers = report["layers"]
+def _summary(report: dict[str, Any], layers: list[dict[str, Any]]) -> str:
     whole = f"{report['tensors']} tensors, {_files.size_text(report['bytes'])}"
     if not layers:
         return f"No quantized layers. {whole}"
@@ -68,6 +77,11 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoint = Checkpoint(_files.locate(arguments.model))
     device_type = _DEVICE_TYPES[arguments.device]
     report = json.loads(_inspect(checkpoint._handle, device_type, arguments.rows))
-    report["layers"].sort(key=_in_numeric_order)
-    table = _table(report["layers"]) if report["layers"] and not arguments.json else []
-    print_report(arguments, report, "\n".join([*table, _summary(report)]))
+    kinds, kind_of = report.pop("kinds"), report.pop("layers")
+    names = sorted(kind_of, key=_in_numeric_order)
+    lines = [_summary(report, [kinds[index] for index in kind_of.values()])]
+    if arguments.json:
+        report["layers"] = [{"name": name, **kinds[kind_of[name]]} for name in names]
+    elif names:
+        lines = _table(names, kind_of, kinds) + lines
+    print_report(arguments, report, "\n".join(lines))
