@@ -1,11 +1,12 @@
 """Times bitkiln.jit.Extension beside torch.utils.cpp_extension.load, which needs ninja.
 
 Both build the same eight sources with the same flags and number of jobs, each step in a new
-process. The clock covers finding or building the library: no import, and not the dlopen at which
-both end.
+process that has imported torch. The clock stops before the dlopen at which both end. It starts
+after the builder's own import, but for one row.
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 
 NAME = "timed_ops"
 FLAGS = ["-O2"]
+MODULES = {"torch": "torch.utils.cpp_extension", "bitkiln": "bitkiln.jit"}
 SOURCES = 8
 WARM_RUNS = 5
 
@@ -27,12 +29,13 @@ TORCH_LIBRARY_FRAGMENT(timed_ops, m) {{ m.def("shift{index}", shift); }}
 """
 
 
-def time_load(builder: str, directory: Path, amount: int) -> float:
+def time_load(builder: str, directory: Path, amount: int) -> tuple[float, float]:
+    """Seconds without and with the builder's import."""
     import torch
-    import torch.utils.cpp_extension
 
-    import bitkiln.jit
-
+    before_import = time.perf_counter()
+    module = importlib.import_module(MODULES[builder])
+    import_seconds = time.perf_counter() - before_import
     sources = sorted(map(str, directory.glob("*.cpp")))
     cache = directory / builder
     cache.mkdir(mode=0o700, exist_ok=True)
@@ -46,11 +49,9 @@ def time_load(builder: str, directory: Path, amount: int) -> float:
     torch.ops.load_library = stop_clock_and_load
     start = time.perf_counter()
     if builder == "torch":
-        torch.utils.cpp_extension.load(
-            NAME, sources, FLAGS, build_directory=str(cache), is_python_module=False
-        )
+        module.load(NAME, sources, FLAGS, build_directory=str(cache), is_python_module=False)
     else:
-        bitkiln.jit.Extension(
+        module.Extension(
             name=NAME,
             namespace=NAME,
             required_ops=["shift0"],
@@ -60,16 +61,17 @@ def time_load(builder: str, directory: Path, amount: int) -> float:
         ).namespace_object()
     if torch.ops.timed_ops.shift0(torch.zeros(1)).item() != amount:
         sys.exit(f"{builder} loaded a stale library")
-    return found_at[0] - start
+    return found_at[0] - start, found_at[0] - start + import_seconds
 
 
-def compare(title: str, directory: Path, amount: int, runs: int = 1) -> None:
-    def measure(builder: str) -> float:
+def compare(titles: list[str], directory: Path, amount: int, runs: int = 1) -> None:
+    def measure(builder: str) -> list[float]:
         command = [sys.executable, __file__, "--child", builder, str(directory), str(amount)]
-        return statistics.median(float(subprocess.check_output(command)) for _ in range(runs))
+        samples = [map(float, subprocess.check_output(command).split()) for _ in range(runs)]
+        return list(map(statistics.median, zip(*samples, strict=True)))
 
-    theirs, ours = measure("torch"), measure("bitkiln")
-    print(f"{title:<24}{theirs:>10.4f}{ours:>10.4f}{theirs / ours:>8.1f}x", flush=True)
+    for title, theirs, ours in zip(titles, measure("torch"), measure("bitkiln"), strict=False):
+        print(f"{title:<24}{theirs:>10.4f}{ours:>10.4f}{theirs / ours:>8.1f}x", flush=True)
 
 
 def main() -> None:
@@ -79,7 +81,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.child:
         builder, directory, amount = arguments.child
-        print(time_load(builder, Path(directory), int(amount)))
+        print(*time_load(builder, Path(directory), int(amount)))
         return
 
     os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
@@ -94,10 +96,10 @@ def main() -> None:
         print(f"{'seconds':<24}{'torch':>10}{'bitkiln':>10}")
         for index in range(SOURCES):
             write(index, 1)
-        compare("cold", root, 1)
-        compare("warm", root, 1, WARM_RUNS)
+        compare(["cold"], root, 1)
+        compare(["warm", "warm, with the import"], root, 1, WARM_RUNS)
         write(0, 2)
-        compare("one source edited", root, 2)
+        compare(["one source edited"], root, 2)
 
 
 if __name__ == "__main__":

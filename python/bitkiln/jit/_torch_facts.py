@@ -71,6 +71,11 @@ def cuda_wheel_headers() -> list[Path]:
     return sorted(path for root in roots for path in Path(root).glob("*/include"))
 
 
+def _python_headers() -> str:
+    """What sysconfig.get_path says, which would take a tenth of a cache hit."""
+    return f"{sys.base_prefix}/include/python{sysconfig.get_python_version()}{sys.abiflags}"
+
+
 def add_torch(
     request: dict[str, Any],
     *,
@@ -114,7 +119,7 @@ def add_torch(
             {
                 "name": "Python",
                 "version": "any" if python_abi_dependent is False else python_abi,
-                "directories": [sysconfig.get_path("include", "posix_prefix")],
+                "directories": [_python_headers()],
             },
         ],
         "versions": versions,

@@ -1,6 +1,7 @@
 #include "jit/builder/plan.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "jit/builder/default_flags.hpp"
 #include "jit/builder/words.hpp"
@@ -105,8 +106,11 @@ Plan::Plan(const BuildRequest& request)
   }
 
   recipe = context;
+  std::map<fs::path, fs::path> directories;  // resolving one takes a system call for each part
   for (const fs::path& given : request.sources) {
-    const fs::path source = resolved_parent(given);
+    const auto [directory, is_new] = directories.try_emplace(given.parent_path());
+    if (is_new) directory->second = resolved(directory->first);
+    const fs::path source = directory->second / given.filename();
     const auto is_same = [&](const Unit& unit) { return unit.source == source; };
     if (std::any_of(units.begin(), units.end(), is_same)) continue;
     const std::string contents = inputs->contents(source);
