@@ -1,6 +1,7 @@
 bitkiln_component(core
   SOURCES
     arrangement.cpp
+    backend.cpp
     dtype.cpp
     float_rows.cpp
     hadamard_matrices.cpp

@@ -10,6 +10,9 @@ namespace bitkiln {
 
 enum class Activations : uint8_t { kExact, kInt8, kFp8 };
 
+// Throws unless weights of this format can meet such activations.
+void check_pairing(const MatrixFormat& format, Activations activations);
+
 struct LayerOptions {
   Activations activations = Activations::kExact;
   bool batch_invariant = false;  // a row's result does not depend on the other rows or their number

@@ -65,9 +65,7 @@ Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
     fail(
         "activations=\"fp8\" needs a GPU; a CPU takes \"exact\" or, for integer weights, \"int8\"");
   }
-  if (options.activations == Activations::kInt8 && format.element != Element::kInteger) {
-    fail("activations=\"int8\" needs integer weights, and these are {}", name_of(format.element));
-  }
+  check_pairing(format, options.activations);
   const InputTransform& input = blueprint.outline.before;
   rounds = rounds_units || input.rounds_to_int8;
   keeps_bits = !rounds && !input.scales && !input.hadamard && !input.rotations;

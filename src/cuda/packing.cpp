@@ -193,6 +193,26 @@ void for_each_record(const PackedMatrix& packed, const Threads& threads, const V
   });
 }
 
+// The decoder has no instruction to spare for the NaN of a type without infinities, and would read
+// it as a number. `table` has a row of bytes for each channel.
+void refuse_nans(std::string_view what, const Tensor& table, DType type, const Threads& threads) {
+  const bool unsigned_zero = type == DType::kE4M3Fnuz || type == DType::kE5M2Fnuz;
+  if (type != DType::kE4M3 && type != DType::kE8M0 && !unsigned_zero) return;
+  const uint8_t mask = type == DType::kE4M3 ? 0x7F : 0xFF;
+  const uint8_t nan = unsigned_zero ? 0x80 : mask;
+  threads.for_ranges(table.dim(0), 256, [&](int64_t begin, int64_t end) {
+    const int64_t width = table.bytes() / table.dim(0);
+    for (int64_t channel = begin; channel < end; ++channel) {
+      const uint8_t* codes = table.data<uint8_t>() + channel * width;
+      uint8_t found = 0;
+      for (int64_t i = 0; i < width; ++i) found |= (codes[i] & mask) == nan ? 1 : 0;
+      if (found == 0) continue;
+      fail<FormatError>("the {} {} of output {} hold a NaN, which a GPU does not take",
+                        name_of(type), what, channel);
+    }
+  });
+}
+
 // Of the magnitudes of a channel's scales that are finite and not zero.
 struct ScaleRange {
   float least = std::numeric_limits<float>::infinity();
@@ -263,6 +283,9 @@ int64_t PackedMatrix::bytes() const {
 }
 
 void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
+  if (format_.element != Element::kInteger && !is_trellis(format_.element))
+    refuse_nans("weights", matrix.words, minifloat_type(format_.element), threads);
+  if (matrix.scales) refuse_nans("scales", matrix.scales, matrix.scales.dtype(), threads);
   const int64_t row_words = format_.row_words();
   for_each_record(*this, threads, [&](const Place& place) {
     const RecordFormat& format = place.format;

@@ -6,9 +6,6 @@
 // Rounding x for the 8-bit tensor cores, just before the multiplication.
 namespace bitkiln::cuda {
 
-// Throws unless weights of this format can meet these activations.
-void check_pairing(const MatrixFormat& format, Activations activations);
-
 int64_t rounding_bytes(const Problem& problem, int64_t rows);
 
 // Rounds the x of `arguments` into `workspace`, and points them at the result.

@@ -7,6 +7,6 @@ bitkiln_test(cuda
     multiply_test.cpp
     packing_test.cpp
     planner_test.cpp
-  LIBRARIES bitkiln_cuda)
+  LIBRARIES bitkiln_cuda GTest::gmock)
 # The decoder is instantiated a hundred times, and each instance runs on one record.
 set_source_files_properties(decode_test.cpp PROPERTIES COMPILE_OPTIONS -O0)

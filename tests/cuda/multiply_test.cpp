@@ -78,6 +78,17 @@ TEST_P(OnGpu, RaggedLayers) {
   for (const Weight& weight : thinned_weights()) expect_matches_on_gpu(weight, {1, 12, 300});
 }
 
+TEST_P(OnGpu, RandomMinifloatLayers) {
+  std::mt19937 random(12);
+  const auto up_to = [&](int most) { return 1 + static_cast<int64_t>(random() % most); };
+  for (const Element element : {Element::kE2M1, Element::kE4M3, Element::kE4M3Fnuz}) {
+    expect_matches_on_gpu(
+        random_weight_of(
+            element, {up_to(1500), up_to(1500), element == Element::kE2M1 ? 4 : 8, 8 << up_to(5)}),
+        {up_to(100)});
+  }
+}
+
 TEST_P(OnGpu, MoreRowsThanOneLaunchTakes) {
   expect_matches_on_gpu(random_weight({128, 18, 4, 32, true, true}), {70000});
 }

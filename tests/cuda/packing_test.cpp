@@ -1,5 +1,9 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
+
+#include "core/error.hpp"
 #include "cuda/gpu_layer.hpp"
 #include "support/random_weight.hpp"
 #include "support/thinned_weights.hpp"
@@ -16,6 +20,11 @@ void expect_round_trip(Weight weight) {
   weight.bias = {};
   EXPECT_TRUE(raise(packing.blueprint, bytes, matrix, own_threads()) == weight)
       << packing.blueprint.key();
+}
+
+void expect_refused(const Weight& weight, const char* message) {
+  EXPECT_THAT([&] { return GpuPacking(weight).bytes.size(); },
+              ::testing::ThrowsMessage<FormatError>(::testing::HasSubstr(message)));
 }
 
 TEST(GpuPacking, EveryGoldenLayerUnpacksExactly) {
@@ -38,6 +47,29 @@ TEST(GpuPacking, RaggedLayersUnpackExactly) {
     const GpuPacking packing(weight);
     const std::byte* bytes = packing.bytes.data() + packing.blueprint.matrix_offset;
     EXPECT_TRUE(packing.backend->unpack(bytes, own_threads()) == matrix);
+  }
+}
+
+TEST(GpuPacking, RefusesExactlyTheNanCodesThatItWouldMisread) {
+  for (const Element element : {Element::kE4M3, Element::kE4M3Fnuz, Element::kE5M2Fnuz}) {
+    Weight weight = random_weight_of(element, {200, 20, 8});
+    for (int code = 0; code < 256; ++code) {
+      weight.codes.words.mutable_data<uint8_t>()[17 * 200 + 199] = code;
+      if (std::isnan(minifloat_to_float(minifloat_type(element), code))) {
+        expect_refused(weight, "weights of output 17");
+      } else {
+        expect_round_trip(weight);
+      }
+    }
+  }
+}
+
+TEST(GpuPacking, RefusesANanAmongByteScales) {
+  Weight weight = random_weight_of(Element::kE2M1, {128, 16, 4, 32});
+  for (const DType dtype : {DType::kE4M3, DType::kE8M0}) {
+    weight.scale.values = random_bytes(dtype, {16, 4}, 0, 0x7E);
+    weight.scale.values.mutable_data<uint8_t>()[5 * 4 + 3] = 0xFF;
+    expect_refused(weight, "scales of output 5");
   }
 }
 

@@ -86,7 +86,7 @@ struct IntegerCodes {
 };
 
 // Sign, exponent and mantissa move to their places in a wider float, which is then off by a power
-// of two. That holds for subnormals too. A NaN code of a type without infinities reads as a number.
+// of two. That holds for subnormals too. Packing refuses a NaN that would read as a number.
 template <Real kType, Element kElement>
 struct MinifloatCodes {
   using Type = Float16<kType>;
