@@ -34,7 +34,8 @@ def rotate(k: int) -> Transform:
 
 
 def microseconds(transform: Transform, rows: int, k: int, overlap: bool = False) -> float:
-    torch.cuda.empty_cache()
+    if rows > 16:
+        torch.cuda.empty_cache()
     inputs = torch.randn(6, rows, k, dtype=torch.float16, device="cuda")
     # Each output is kept for a round too, or the allocator would hand out the one that is in L2.
     outputs = {}
@@ -64,14 +65,9 @@ def main() -> None:
 
 
 def sweep() -> None:
-    settings = {
-        hadamard: "ROWS_AHEAD=132 ROWS_AHEAD=264 ROWS_AHEAD=1000 RUNS=2 RUNS=2,MOST=1024 "
-        "MOST=256 MOST=256,ROWS_AHEAD=264",
-        rotate: "BLOCKS=3 BLOCKS=8 BLOCKS=16 TILE=1 TILE=4 TILE=16,BLOCKS=8 TALLEST=64,BLOCKS=3 "
-        "ROTATION_THREADS=128,BLOCKS=6",
-    }
+    settings = {hadamard: "AHEAD_ROWS=132 AHEAD_ROWS=396 MOST=160", rotate: "BLOCKS=1 BLOCKS=4"}
     for make, listed in settings.items():
-        cases = [(make(k), rows, k) for k in (4096, 14336) for rows in (1, 16, 4096)]
+        cases = [(make(k), 4096, k) for k in (4096, 14336)]
         for setting in listed.split():
             with mock.patch.dict(os.environ, [f"BK_{s}".split("=") for s in setting.split(",")]):
                 print(make.__name__, setting, *(f"{microseconds(*case):.2f}" for case in cases))
@@ -81,3 +77,4 @@ if __name__ == "__main__":
     with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
         main()
         sweep()
+        print([microseconds(rotate(4096), rows, 4096) for rows in (64, 256, 800, 860)])

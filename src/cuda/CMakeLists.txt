@@ -23,7 +23,7 @@ set(device_code
   cuda/kernels/rms_norm.cuh
   cuda/kernels/rotate.cuh
   cuda/kernels/rotate_backward.cuh
-  cuda/kernels/rotation_chains.cuh
+  cuda/kernels/rotation_matrix.cuh
   cuda/kernels/rotation_tile.cuh
   cuda/kernels/round_rows.cuh
   cuda/kernels/route.cuh

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/text.hpp"
 #include "cuda/transforms.hpp"
 
 namespace bitkiln::cuda {
@@ -54,7 +55,8 @@ RowRotation rotation_of(const RotateCall& call, DType output) {
           .from_angles = true,
           .angles = real_of(call.angles.dtype),
           .group = static_cast<int>(call.group),
-          .rounds = static_cast<int>(call.rounds)};
+          .rounds = static_cast<int>(call.rounds),
+          .by_matrix = true};
 }
 
 TransformArguments arguments_of(const RotateCall& call, const Reals& output) {
@@ -115,6 +117,11 @@ void hadamard(const HadamardCall& call, const Queue& queue) {
         contiguous(call.x.at(row * call.length), call.y.at(row * call.length), joined ? 1 : rows,
                    joined ? rows * call.length : call.length);
     arguments.scale = call.scale;
+    // A thread block that has a whole long row waits for it with nothing else to do.
+    if (call.length > steps.span / 2 && steps.staged())
+      arguments.rows_ahead = environment("BK_AHEAD_ROWS").empty()
+                                 ? 2 * device(queue.device).multiprocessors
+                                 : std::stoi(environment("BK_AHEAD_ROWS"));
     launch_transform(kernel, steps, arguments, {}, turn_in(queue));
   }
 }
@@ -124,8 +131,11 @@ void rotate(const RotateCall& call, const Reals& y, const Queue& queue) {
   const RowRotation rotation = shaped(rotation_of(call, y.dtype), false, gpu);
   if (call.rows == 0) return;
   const OnDevice on_device(queue.device);
+  // Thread blocks that start early crowd on to a few SMs, which costs more than it saves.
+  Turn turn = turn_in(queue);
+  turn.overlaps_previous = false;
   launch_rotation(kernel_for<rotation_source>(queue.device, rotation), rotation,
-                  arguments_of(call, y), gpu.multiprocessors, {}, turn_in(queue));
+                  arguments_of(call, y), gpu.multiprocessors, {}, turn);
 }
 
 int64_t rotate_backward_floats(const RotateCall& call, int device) {

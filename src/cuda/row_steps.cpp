@@ -42,7 +42,8 @@ InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
                                    .output = problem.format.operand,
                                    .scaled = scaled,
                                    .group = group,
-                                   .rounds = rounds},
+                                   .rounds = rounds,
+                                   .by_matrix = !problem.batch_invariant},
                        false, problem.device);
     return;
   }

@@ -38,10 +38,11 @@ std::string outer_signs(int order, const OuterMatrix& outer) {
 
 std::string definition_of(const RowRotation& rotation) {
   return text(
-      "constexpr RowRotation kRotation{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}};\n",
+      "constexpr RowRotation kRotation{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}};\n",
       literal(rotation.input), literal(rotation.output), literal(rotation.gradient),
       rotation.scaled, literal(rotation.scales), rotation.from_angles, literal(rotation.angles),
-      rotation.group, rotation.rounds, rotation.strip, rotation.threads, rotation.most_tile_rows);
+      rotation.group, rotation.rounds, rotation.by_matrix, rotation.strip, rotation.threads,
+      rotation.most_tile_rows);
 }
 
 std::string label_of(const RowRotation& rotation) {

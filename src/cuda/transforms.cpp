@@ -28,7 +28,10 @@ void complete(TransformArguments& arguments, const RowRouting& routing, const Tu
 
 // The shortest tile that leaves each SM few thread blocks, since a taller one takes longer.
 int tile_rows_for(const RowRotation& rotation, int64_t rows, int strips, int multiprocessors) {
-  if (const int forced = trial("BK_TILE", 0)) return forced;
+  // Making the matrix takes an SM as long as turning these rows, less multiplying them.
+  constexpr int kRowsToRepay = 200;
+  if (rotation.by_matrix && strips * rows > int64_t{kRowsToRepay} * multiprocessors)
+    return kMatrixSide;
   for (const int tile_rows : {1, 4, 16}) {
     const int64_t blocks = strips * ceil_div(rows, tile_rows);
     const bool few = rows <= tile_rows || blocks <= (tile_rows < 16 ? 1 : 3) * multiprocessors;
@@ -44,22 +47,25 @@ Real real_of(DType dtype) {
 }
 
 RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& device) {
-  const int usual_threads = trial("BK_THREADS", 128);
-  const int most_threads = trial("BK_MOST", 512);
+  constexpr int kUsualThreads = 128;
   const bool whole_row = steps.gathered_slots > 0 || steps.rounds_to_int8;
-  steps.runs =
-      trial("BK_RUNS", steps.hadamard_block > 256 || (whole_row && row_entries > 8192) ? 4 : 2);
+  steps.runs = steps.hadamard_block > 256 || (whole_row && row_entries > 8192) ? 4 : 2;
   const int64_t indivisible =
       std::lcm(std::lcm<int64_t>(kRun, steps.hadamard_block), steps.rotation_group);
   const int64_t span =
       whole_row
           ? round_up(row_entries, indivisible)
-          : std::max<int64_t>(1, usual_threads * steps.runs * kRun / indivisible) * indivisible;
+          : std::max<int64_t>(1, kUsualThreads * steps.runs * kRun / indivisible) * indivisible;
   if (steps.staged())
     check_fits("a transform that mixes", span, 4 * round_up(span, kLanes), device);
   steps.span = static_cast<int>(span);
   const int sets = pieces(steps.span, steps.runs * kRun);
   const int team = kLanes * pieces(steps.hadamard_outer, kOuterWarpRows);
+  // The outer product's registers would leave an SM too few large thread blocks to hide their
+  // loads.
+  const bool prefers_small =
+      steps.hadamard_outer > 1 && team == kLanes && span <= 16384 && !whole_row;
+  const int most_threads = prefers_small ? trial("BK_MOST", 256) : 512;
   steps.threads =
       aligned(pieces(sets, pieces(sets, std::max(team, most_threads / team * team))), team);
   return steps;
@@ -69,8 +75,11 @@ RowRotation shaped(RowRotation rotation, bool backward, const Device& device) {
   constexpr int kUsualStrip = 128;
   constexpr int kMostTileEntries = 8192;
   rotation.strip = std::max(1, kUsualStrip / rotation.group) * rotation.group;
-  rotation.threads = trial("BK_ROTATION_THREADS", rotation.strip > 2048 ? 512 : 256);
-  for (const int tile_rows : {4, 16, trial("BK_TALLEST", 32)}) {
+  rotation.threads = rotation.strip > 2048 ? 512 : 256;
+  // Fewer rounds are limited by DRAM as they are.
+  rotation.by_matrix &= rotation.strip == kMatrixSide && rotation.rounds > 2 &&
+                        rotation.input != Real::kF32 && rotation.output != Real::kF32 && !backward;
+  for (const int tile_rows : {4, 16, 32}) {
     if (tile_rows * rotation.strip <= kMostTileEntries) rotation.most_tile_rows = tile_rows;
   }
   check_fits(backward ? "the gradient of a rotation in groups of" : "a rotation in groups of",
@@ -92,9 +101,11 @@ void note_alignment(TransformArguments& arguments) {
 
 int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int tile_rows,
                    int multiprocessors) {
-  const int64_t tiles = ceil_div(rows, tile_rows);
-  const int most =
-      std::max(1, trial("BK_BLOCKS", 4) * multiprocessors / pieces(columns, rotation.strip));
+  const bool by_matrix = tile_rows == kMatrixSide;
+  const int64_t tiles = ceil_div(rows, by_matrix ? rotation.matrix_rows() : tile_rows);
+  const int resident =
+      (rotation.by_matrix ? trial("BK_BLOCKS", kMatrixBlocksPerSm) : 4) * multiprocessors;
+  const int most = std::max(1, resident / pieces(columns, rotation.strip));
   return tiles == 0 ? 0 : static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
 
@@ -102,7 +113,6 @@ void launch_transform(const Kernel& kernel, const RowTransform& steps, Transform
                       const RowRouting& routing, const Turn& turn) {
   complete(arguments, routing, turn);
   const auto rows = static_cast<int>(arguments.rows);
-  if (routing.sorted == nullptr) arguments.rows_ahead = trial("BK_ROWS_AHEAD", 0);
   kernel.launch({pieces(arguments.outputs, steps.span_outputs()), rows, steps.threads,
                  static_cast<int>(steps.shared_bytes()), 1, turn.overlaps_previous, turn.stream},
                 &arguments);

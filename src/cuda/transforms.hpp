@@ -13,7 +13,7 @@ inline bool is_aligned(const void* pointer, uintptr_t bytes) {
 }
 
 // These fill in the sizes that follow the steps, and throw if shared memory is too small. Steps
-// that gather or round see `row_entries` entries at once.
+// that gather or round see `row_entries` entries at once. `by_matrix` stays only where it can help.
 RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& device);
 RowRotation shaped(RowRotation rotation, bool backward, const Device& device);
 

@@ -112,7 +112,8 @@ TEST_P(ForArch, ByteOperands) {
 TEST_P(ForArch, StandaloneTransforms) {
   const Device device = usual_devices(GetParam()).front();
   const RowTransform steps{.normalises = true, .hadamard_block = 14336, .hadamard_outer = 28};
-  const RowRotation rotation{.scaled = true, .from_angles = true, .group = 128, .rounds = 8};
+  const RowRotation rotation{
+      .scaled = true, .from_angles = true, .group = 128, .rounds = 8, .by_matrix = true};
   expect_all_clean(
       {transform_source(shaped(steps, 0, device)), rotation_source(shaped(rotation, false, device)),
        rotation_backward_source(shaped(rotation, true, device)), sum_source()},

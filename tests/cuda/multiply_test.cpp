@@ -170,6 +170,10 @@ TEST_P(OnGpu, BatchInvariantRowsKeepTheirBits) {
   }
 }
 
+TEST_P(OnGpu, RotationsOfManyRows) {
+  expect_matches_on_gpu(load_layer_vector("paroquant/g128_krot8").weight, {300, 30001});
+}
+
 TEST_P(OnGpu, HadamardTransforms) {
   for (const Hadamard hadamard : {Hadamard{16}, Hadamard{4096}, Hadamard{160, 20},
                                   Hadamard{1376, 172}, Hadamard{14336, 28}}) {

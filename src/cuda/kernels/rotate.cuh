@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/rotation_chains.cuh"
+#include "cuda/kernels/rotation_matrix.cuh"
 #include "cuda/kernels/row_context.cuh"
 
 // Channel scales and plane rotations, in fp32. Every height of tile gives a row the same bits. The
@@ -12,11 +12,9 @@ BITKILN_INLINE void rotate_rows(const TransformArguments& call, const RowOrigin&
                                 char* shared) {
   using Rows = Tile<kRows>;
   constexpr RotationLayout kLayout(kRotation, kRows, false);
-  constexpr bool kChains = kRotation.chains(kRows);
   const Rows tile(shared, call);
   const Turns<kRows> turns(shared, kLayout, origin.table(call.pairs), origin.table(call.turns),
                            call.columns);
-  const Chains<kRows> chains(shared, kLayout, turns);
   const void* x =
       address_of(call.input, kRotation.input, (origin.x_row - i64{blockIdx.y}) * call.input_stride);
 
@@ -36,12 +34,11 @@ BITKILN_INLINE void rotate_rows(const TransformArguments& call, const RowOrigin&
   BITKILN_UNROLL
   for (int i = 0; i < kHeld; ++i)
     scales[i] = tile.fetch_scales(origin.table(call.input_scales), i * kThreads + threadIdx.x);
-  if (!turns.prepare()) return tile.write_nan();
+  const bool is_wrong = turns.prepare();
   if constexpr (!kRotation.from_angles) {
     follow_previous_kernel(false);
     fetch(row);
   }
-  if constexpr (kChains) chains.prepare(shared);
 
   BITKILN_ROLLED
   while (row < call.rows) {
@@ -57,18 +54,22 @@ BITKILN_INLINE void rotate_rows(const TransformArguments& call, const RowOrigin&
     }
     const i64 next_row = row + i64{gridDim.y} * kRows;
     if (next_row < call.rows) fetch(next_row);
-    if constexpr (kChains) {
-      chains.apply(tile);
-    } else {
-      turns.apply(tile);
-    }
-    __syncthreads();
+    turns.apply(tile);
+    if (__syncthreads_or(is_wrong)) return tile.write_nan();
     tile.template write<false>(row);
     row = next_row;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+template <int kSide>
+BITKILN_INLINE void rotate_by_matrix(const TransformArguments& call, char* shared) {
+  if constexpr (kSide > 0) {
+    follow_previous_kernel(false);
+    RotationMatrix<kSide>(call, shared).rotate_rows();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kRotation.by_matrix ? kMatrixBlocksPerSm : 0)
     bitkiln_rotate(const __grid_constant__ TransformArguments call) {
   extern __shared__ __align__(128) char shared[];
 #if __CUDA_ARCH__ >= 900
@@ -88,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if constexpr (kMost > 16) {
     if (call.tile_rows == 16) return rotate_rows<16>(call, origin, shared);
   }
-  rotate_rows<kMost>(call, origin, shared);
+  if (call.tile_rows == kMost) return rotate_rows<kMost>(call, origin, shared);
+  rotate_by_matrix<kRotation.by_matrix ? kMatrixSide : 0>(call, shared);
 }
 
 }  // namespace bitkiln::cuda

@@ -48,7 +48,7 @@ class Backward {
         sums_(arguments.sums + blockIdx.y * arguments.part_stride) {}
 
   BITKILN_INLINE void run() const {
-    if (!turns_.prepare()) return write_nan();
+    if (__syncthreads_or(turns_.prepare())) return write_nan();
     const i64 first_row = i64{blockIdx.y} * kTileRows;
     BITKILN_ROLLED
     for (i64 row = first_row; row < call_.rows; row += i64{gridDim.y} * kTileRows) {

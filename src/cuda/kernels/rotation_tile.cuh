@@ -30,6 +30,11 @@ class Tile {
   using Patch = StoredRuns<kType, kPatchColumns, kPatchRows>;
   using Scales = StoredRuns<kRotation.scales, kPatchColumns, 1>;
 
+  // A patch's part of a column.
+  struct alignas(4 * kPatchRows) Piece {
+    float of[kPatchRows];
+  };
+
   // A lane's part of a column.
   struct Share {
     float of[kLaneRows];
@@ -44,6 +49,11 @@ class Tile {
   static constexpr u32 name_of(u32 offset) { return offset / (4 * kRows); }
 
   BITKILN_INLINE Tile(char* bytes, const TransformArguments& call) : bytes_(bytes), call_(call) {}
+
+  BITKILN_INLINE Piece& piece(u32 offset, u32 down) const {
+    constexpr u32 kBytes = sizeof(Piece);
+    return *reinterpret_cast<Piece*>(bytes_ + (offset ^ down % 8 * kBytes) + down / 8 * 8 * kBytes);
+  }
 
   BITKILN_INLINE Share load(u32 offset) const {
     Share share;
@@ -145,10 +155,6 @@ class Tile {
   BITKILN_INLINE static float nan() { return float_from_bits(0x7FFFFFFF); }
 
  private:
-  struct alignas(4 * kPatchRows) Piece {
-    float of[kPatchRows];
-  };
-
   // Of a patch in global memory. Calling it gives the entries that each of its rows has there.
   struct Place {
     i64 row;
@@ -164,11 +170,6 @@ class Tile {
 
     BITKILN_INLINE int operator()(int i) const { return i < rows ? columns : 0; }
   };
-
-  BITKILN_INLINE Piece& piece(u32 offset, u32 down) const {
-    constexpr u32 kBytes = sizeof(Piece);
-    return *reinterpret_cast<Piece*>(bytes_ + (offset ^ down % 8 * kBytes) + down / 8 * 8 * kBytes);
-  }
 
   BITKILN_INLINE Piece& piece_of_patch(u32 patch, int column) const {
     return piece(offset_of(patch % kPatchesAcross * kPatchColumns + column),
@@ -194,9 +195,10 @@ class Turns {
         turns_(turns),
         columns_(columns) {}
 
-  // Stages them if they fit. Returns whether each round names each column once.
+  // Stages them if they fit. Some thread gets true unless each round names each column once.
+  // Wrong turns are safe to apply, so the threads need not agree on that at once.
   BITKILN_INLINE bool prepare() const {
-    if (!kRotation.stages_turns() && !kRotation.from_angles) return true;
+    if (!kRotation.stages_turns() && !kRotation.from_angles) return false;
     constexpr int kBatch = kRotation.stages_turns() ? kRounds : 1;
     bool wrong = false;
     for (int first = 0; first < kRounds; first += kBatch) {
@@ -210,7 +212,7 @@ class Turns {
       for_each_turn([&](int round, int pair) {
         const Turn turn = read(round, pair);
         if constexpr (kRotation.stages_turns()) staged_[round * kPairs + pair] = turn;
-        if (!kRotation.from_angles && !kRotation.chains(kRows)) return;
+        if (!kRotation.from_angles) return;
         place(round, turn.first) = 2 * pair;
         place(round, turn.second) = 2 * pair + 1;
       });
@@ -221,21 +223,14 @@ class Turns {
           wrong |= place(round, turn.first) != 2 * pair;
           wrong |= place(round, turn.second) != 2 * pair + 1;
         });
-        wrong = __syncthreads_or(wrong);
+        if constexpr (kBatch < kRounds) __syncthreads();
       }
     }
-    return !wrong;
+    return wrong;
   }
 
   BITKILN_INLINE Turn at(int round, int pair) const {
     return kRotation.stages_turns() ? staged_[round * kPairs + pair] : read(round, pair);
-  }
-
-  // The round's turn of one column, with that column first.
-  BITKILN_INLINE Turn of_column(int round, u32 offset) const {
-    const int index = place(round, offset);
-    const Turn turn = at(round, index / 2);
-    return index % 2 == 0 ? turn : Turn{turn.cos, -turn.sin, turn.second, turn.first};
   }
 
   // All the rounds. It first waits for the tile to be put, and a barrier must follow.

@@ -49,6 +49,10 @@ struct RowTransform {
   constexpr bool operator==(const RowTransform&) const = default;
 };
 
+constexpr int kMatrixSide = 128;  // of a strip's rotations as a matrix
+constexpr int kMatrixWarpRows = 16;
+constexpr int kMatrixBlocksPerSm = 2;
+
 // Channel scales and plane rotations alone. A thread block takes a strip of whole groups, and turns
 // tile after tile of its rows.
 struct RowRotation {
@@ -61,15 +65,15 @@ struct RowRotation {
   Real angles = Real::kF32;
   int group = 2;
   int rounds = 0;
+  bool by_matrix = false;  // many rows may be multiplied instead, which gives other bits
 
   int strip = 0;
   int threads = 0;
   int most_tile_rows = 1;  // calls with few rows take tiles of 1, 4 or 16
 
+  // That a thread block multiplies at a time.
+  constexpr int matrix_rows() const { return threads / kLanes * kMatrixWarpRows; }
   constexpr bool stages_turns() const { return rounds * strip <= 2048; }
-  constexpr bool chains(int tile_rows) const {
-    return tile_rows >= 32 && rounds > 1 && stages_turns();
-  }
 
   constexpr bool operator==(const RowRotation&) const = default;
 };
@@ -78,15 +82,13 @@ struct RowRotation {
 struct RotationLayout {
   int tile_bytes;
   int turns;
-  int chains;
   int places;
   int bytes;
 
   constexpr RotationLayout(const RowRotation& rotation, int tile_rows, bool backward)
       : tile_bytes(4 * tile_rows * aligned(rotation.strip, 8)),
         turns(tile_bytes * (backward ? 2 : 1)),
-        chains(turns + (rotation.stages_turns() ? 8 * rotation.rounds * rotation.strip : 0)),
-        places(chains + (!backward && rotation.chains(tile_rows) ? chains - turns : 0)),
+        places(turns + (rotation.stages_turns() ? 8 * rotation.rounds * rotation.strip : 0)),
         bytes(places +
               2 * aligned(rotation.strip, 8) * (rotation.stages_turns() ? rotation.rounds : 1)) {}
 };
