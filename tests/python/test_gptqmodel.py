@@ -72,7 +72,8 @@ def loaded(stored, device, backend="auto"):
     kind = steps.make_quant(
         parent, config, {"0": {}}, steps.BACKEND(backend), "head", device=family
     )
-    parent[0].load_state_dict(stored.tensors)
+    missing, unexpected = parent[0].load_state_dict(stored.tensors, strict=False)
+    assert {*missing, *unexpected} <= {"input_perm"}  # which post_init fills
     if config.format == "gptq" and kind.REQUIRES_FORMAT_V2:
         steps.convert_gptq_v1_to_v2_format(parent, config, kind)
     return steps.gptqmodel_post_init(parent.to(device), False).eval()[0]

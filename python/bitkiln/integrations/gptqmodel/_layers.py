@@ -60,18 +60,19 @@ class _Bitkiln(BaseQuantLinear):  # type: ignore[misc]
             self.register_buffer(name, tensors[name].new_empty(0), persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        layer = self._modules.get("layer")
+        layer: Linear | None = self._modules.get("layer")
         if layer is None:
             raise Error(f"{self.name}: call post_init() once its tensors are loaded")
         if self.online_full_had or self.online_partial_had:
             x = self._apply_rotation_to_input(x)
-        y: torch.Tensor
         if x.dtype is _FLOAT32 and x.is_cuda:  # GPTQModel's own GPU layers round it too
             y = layer.forward(x.half()).float()
         else:
             y = layer.forward(x)
         if self.adapter is not None:
-            flat = self.adapter.apply(x=x.reshape(-1, x.shape[-1]), out=y.view(-1, y.shape[-1]))
+            flat: torch.Tensor = self.adapter.apply(
+                x=x.reshape(-1, x.shape[-1]), out=y.view(-1, y.shape[-1])
+            )
             y = flat.view(y.shape)
         return y
 
