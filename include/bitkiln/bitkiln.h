@@ -150,6 +150,12 @@ BITKILN_API const char* bitkiln_checkpoint_module_name(const bitkiln_checkpoint*
 BITKILN_API bitkiln_status bitkiln_checkpoint_weight(const bitkiln_checkpoint* checkpoint,
                                                      const char* module, bitkiln_weight** weight);
 
+/* What bitkiln_weight_shard makes of that weight, without reading the other shards' codes. */
+BITKILN_API bitkiln_status bitkiln_checkpoint_shard(const bitkiln_checkpoint* checkpoint,
+                                                    const char* module, int32_t dim, int64_t start,
+                                                    int64_t stop, const bitkiln_threads* threads,
+                                                    bitkiln_weight** part);
+
 BITKILN_API void bitkiln_checkpoint_free(bitkiln_checkpoint* checkpoint);
 
 /* ---- Packing for quantizers ---- */
@@ -221,6 +227,39 @@ BITKILN_API bitkiln_status bitkiln_linear_weight(const bitkiln_linear* linear,
                                                  bitkiln_weight** weight);
 
 BITKILN_API void bitkiln_linear_free(bitkiln_linear* linear);
+
+/* ---- Experts: a stack of weights of one shape and format, of which each token uses a few ---- */
+
+typedef struct bitkiln_experts bitkiln_experts;
+
+/* The stack keeps nothing of `weights`. */
+BITKILN_API bitkiln_status bitkiln_experts_create(const bitkiln_weight* const* weights,
+                                                  int64_t count, bitkiln_device device,
+                                                  const bitkiln_options* options,
+                                                  const bitkiln_threads* threads,
+                                                  bitkiln_experts** experts);
+
+BITKILN_API int64_t bitkiln_experts_nbytes(const bitkiln_experts* experts);
+
+/* The workspace that bitkiln_experts_forward needs for the same arguments, whatever the ids are. */
+BITKILN_API bitkiln_status bitkiln_experts_workspace_bytes(
+    const bitkiln_experts* experts, const bitkiln_tensor* x, const bitkiln_tensor* ids,
+    const bitkiln_tensor* y, const bitkiln_call* call, int64_t* bytes);
+
+/* As bitkiln_linear_forward, but y[m, j] comes from expert ids[m, j]. x is [M, in_features] or
+ * [M, top_k, in_features], ids is contiguous int32 or int64 [M, top_k] on the same device, and y is
+ * [M, top_k, out_features]. An id of -1 gives zeros. Any other that is no expert's is an error on a
+ * CPU, and gives NaN on a GPU. */
+BITKILN_API bitkiln_status bitkiln_experts_forward(const bitkiln_experts* experts,
+                                                   const bitkiln_tensor* x,
+                                                   const bitkiln_tensor* ids,
+                                                   const bitkiln_tensor* y,
+                                                   const bitkiln_call* call);
+
+BITKILN_API bitkiln_status bitkiln_experts_prepare(const bitkiln_experts* experts,
+                                                   bitkiln_dtype dtype);
+
+BITKILN_API void bitkiln_experts_free(bitkiln_experts* experts);
 
 /* ---- Building the caller's own C++ and CUDA code ---- */
 

@@ -76,7 +76,7 @@ class TensorView {
   std::vector<int64_t> strides_;
 };
 
-// Copies of a Weight, a Checkpoint or a Linear share one immutable object.
+// Copies of a Weight, a Linear, an Experts or a Checkpoint share one immutable object.
 class Weight {
  public:
   static Weight from_tensors(const std::vector<std::pair<std::string, TensorView>>& tensors,
@@ -105,9 +105,8 @@ class Weight {
   }
 
   static Weight concat(const std::vector<Weight>& parts) {
-    std::vector<const bitkiln_weight*> handles;
-    for (const Weight& part : parts) handles.push_back(part.get());
-    return made_by(bitkiln_weight_concat, handles.data(), static_cast<int64_t>(handles.size()));
+    return made_by(bitkiln_weight_concat, handles_of(parts).data(),
+                   static_cast<int64_t>(parts.size()));
   }
 
   int64_t in_features() const { return bitkiln_weight_in_features(get()); }
@@ -136,9 +135,17 @@ class Weight {
 
  private:
   friend class Checkpoint;
+  friend class Experts;
   friend class Linear;
 
   Weight() = default;
+
+  static std::vector<const bitkiln_weight*> handles_of(const std::vector<Weight>& weights) {
+    std::vector<const bitkiln_weight*> handles;
+    handles.reserve(weights.size());
+    for (const Weight& weight : weights) handles.push_back(weight.get());
+    return handles;
+  }
 
   template <class Function, class... Arguments>
   static Weight made_by(Function function, Arguments... arguments) {
@@ -194,6 +201,39 @@ class Linear {
   std::shared_ptr<const bitkiln_linear> handle_;
 };
 
+class Experts {
+ public:
+  explicit Experts(const std::vector<Weight>& weights, bitkiln_device device = kCpu,
+                   const bitkiln_options& options = {}, const bitkiln_threads* threads = nullptr)
+      : handle_(detail::make(bitkiln_experts_free, bitkiln_experts_create,
+                             Weight::handles_of(weights).data(),
+                             static_cast<int64_t>(weights.size()), device, &options, threads)) {}
+
+  int64_t nbytes() const { return bitkiln_experts_nbytes(get()); }
+
+  int64_t workspace_bytes(const TensorView& x, const TensorView& ids, const TensorView& y,
+                          const bitkiln_call& call = {}) const {
+    const bitkiln_tensor views[] = {x.get(), ids.get(), y.get()};
+    int64_t bytes = 0;
+    detail::check(
+        bitkiln_experts_workspace_bytes(get(), &views[0], &views[1], &views[2], &call, &bytes));
+    return bytes;
+  }
+
+  void forward(const TensorView& x, const TensorView& ids, const TensorView& y,
+               const bitkiln_call& call = {}) const {
+    const bitkiln_tensor views[] = {x.get(), ids.get(), y.get()};
+    detail::check(bitkiln_experts_forward(get(), &views[0], &views[1], &views[2], &call));
+  }
+
+  void prepare(bitkiln_dtype dtype) const { detail::check(bitkiln_experts_prepare(get(), dtype)); }
+
+  const bitkiln_experts* get() const { return handle_.get(); }
+
+ private:
+  std::shared_ptr<const bitkiln_experts> handle_;
+};
+
 class Checkpoint {
  public:
   explicit Checkpoint(const std::string& path)
@@ -209,6 +249,12 @@ class Checkpoint {
 
   Weight weight(const std::string& module) const {
     return Weight::made_by(bitkiln_checkpoint_weight, get(), module.c_str());
+  }
+
+  Weight shard(const std::string& module, int32_t dim, int64_t start, int64_t stop,
+               const bitkiln_threads* threads = nullptr) const {
+    return Weight::made_by(bitkiln_checkpoint_shard, get(), module.c_str(), dim, start, stop,
+                           threads);
   }
 
   const bitkiln_checkpoint* get() const { return handle_.get(); }

@@ -3,6 +3,7 @@ add_library(bitkiln SHARED
   c_ceilings.cpp
   c_checkpoint.cpp
   c_conversion.cpp
+  c_experts.cpp
   c_gptq.cpp
   c_inspect.cpp
   c_jit.cpp
@@ -15,6 +16,7 @@ add_library(bitkiln SHARED
   c_weight.cpp
   foreign.cpp
   layout.cpp
+  packed_weights.cpp
 )
 add_library(bitkiln::bitkiln ALIAS bitkiln)
 target_include_directories(bitkiln PUBLIC

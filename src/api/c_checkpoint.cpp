@@ -28,6 +28,17 @@ bitkiln_status bitkiln_checkpoint_weight(const bitkiln_checkpoint* checkpoint, c
   });
 }
 
+bitkiln_status bitkiln_checkpoint_shard(const bitkiln_checkpoint* checkpoint, const char* module,
+                                        int32_t dim, int64_t start, int64_t stop,
+                                        const bitkiln_threads* threads, bitkiln_weight** part) {
+  return guard([&] {
+    const Checkpoint& source = required(checkpoint, "checkpoint").value;
+    return_weight(source.read(required_text(module, "module"), CallerThreads(threads),
+                              {.cut = Cut{dim, start, stop}}),
+                  part);
+  });
+}
+
 void bitkiln_checkpoint_free(bitkiln_checkpoint* checkpoint) { delete checkpoint; }
 
 BITKILN_PRIVATE bitkiln_status

@@ -22,7 +22,8 @@ struct LayerOptions {
 
 // Sends each row of y through one expert of a stack of equal layers. A *route* is one such row.
 struct Routing {
-  const void* ids = nullptr;     // each route's expert. -1 gives zeros, and any other misfit NaN
+  // Each route's expert. -1 gives zeros; any other misfit is NaN on a GPU, and an error on a CPU.
+  const void* ids = nullptr;
   DType id_dtype = DType::kI64;  // or kI32
   int64_t routes_per_row = 1;    // of x
   int64_t experts = 0;
@@ -47,10 +48,11 @@ struct Call {
 
   const Threads* threads = nullptr;  // CPU only
 
-  int device = 0;          // GPU only, as are the rest
+  int device = 0;          // GPU only, as are the next two
   void* stream = nullptr;  // a CUstream
   // No kernel still in flight writes `packed`, so it may be read before the previous kernel ends.
   bool weights_settled = false;
+
   const Routing* routing = nullptr;  // if given, `rows` counts routes
   const std::byte* codes = nullptr;  // of a foreign matrix, whose `packed` holds all but them
 };

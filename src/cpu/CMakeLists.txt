@@ -1,6 +1,6 @@
 bitkiln_component(cpu
   SOURCES backend.cpp ceilings.cpp dispatch.cpp hadamard_operator.cpp isa.cpp layout.cpp
-          multiply.cpp plan.cpp prepare.cpp rotate_operator.cpp transforms.cpp
+          multiply.cpp plan.cpp prepare.cpp rotate_operator.cpp routing.cpp transforms.cpp
   PUBLIC bitkiln_core)
 
 # Compiles files of simd/ for one instruction set, into a namespace of that name.

@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "cpu/huge_pages.hpp"
 #include "cpu/plan.hpp"
+#include "cpu/routing.hpp"
 #include "cpu/steps.hpp"
 #include "cpu/workers.hpp"
 
@@ -32,9 +33,13 @@ class CpuBackend final : public Backend {
     return layer_.layout.unpack(bytes, threads);
   }
 
-  int64_t workspace_bytes(const Call& call) const override { return plan_of(call).workspace_bytes; }
+  int64_t workspace_bytes(const Call& call) const override {
+    return call.routing != nullptr ? routed_workspace_bytes(*this, layer_.blueprint, call)
+                                   : plan_of(call).workspace_bytes;
+  }
 
   void multiply(const Call& call) const override {
+    if (call.routing != nullptr) return multiply_routed(*this, layer_.blueprint, call);
     const Plan plan = plan_of(call);
     for (int64_t first = 0; first < call.rows; first += plan.batch_rows) {
       const Batch batch{layer_, plan, call, first, std::min(plan.batch_rows, call.rows - first)};

@@ -1,9 +1,12 @@
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <bitkiln/bitkiln.hpp>
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <limits>
 #include <random>
 #include <thread>
@@ -148,6 +151,55 @@ TEST_F(Api, NamesWhatIsWrongWithACall) {
   EXPECT_TRUE(fails_with("type 7", [&] { Linear(weight, {7, 0}); }));
   EXPECT_TRUE(fails_with("reserved", [&] { Linear(weight, kCpu, {0, 0, {1}}); }));
   EXPECT_THROW(Linear(weight, gpu(bitkiln_cuda_device_count())), Error);
+}
+
+TEST_F(Api, SendsEachRouteThroughItsExpert) {
+  constexpr int64_t kTokens = 70;
+  constexpr int64_t kTop = 30;  // an expert then has more rows than are gathered at once
+  const std::vector weights{Weight::from_float(matrix(random_floats(kOut * kIn, 4), kIn)), weight};
+  const Experts experts(weights);
+  const std::vector expected{Floats(kTokens * kOut), multiply(Linear(weights[0]), x),
+                             multiply(layer, x)};
+  std::vector<int32_t> ids(kTokens * kTop);
+  Floats y(ids.size() * kOut, -7);
+  const TensorView ids_view(ids.data(), BITKILN_INT32, {kTokens, kTop});
+  const TensorView y_view(y.data(), BITKILN_FLOAT32, {kTokens, kTop, kOut});
+  std::vector<char> workspace(experts.workspace_bytes(matrix(x, kIn), ids_view, y_view));
+  std::generate(ids.begin(), ids.end(), [engine = std::mt19937()]() mutable {
+    return static_cast<int32_t>(engine() % 3) - 1;
+  });
+  experts.forward(matrix(x, kIn), ids_view, y_view,
+                  {nullptr, workspace.data(), std::ssize(workspace), nullptr});
+  for (size_t i = 0; i < y.size(); ++i) {
+    ASSERT_EQ(y[i], expected[ids[i / kOut] + 1][i / kOut / kTop * kOut + i % kOut]) << i;
+  }
+
+  ids.back() = 2;
+  EXPECT_TRUE(fails_with("id is 2", [&] { experts.forward(matrix(x, kIn), ids_view, y_view); }));
+  EXPECT_TRUE(fails_with("[3, 30]", [&] {
+    experts.forward(matrix(x, kIn), {ids.data(), BITKILN_INT32, {3, kTop}}, y_view);
+  }));
+  EXPECT_TRUE(fails_with("float32 [70, 200]",
+                         [&] { experts.forward(matrix(x, kIn), matrix(x, kIn), y_view); }));
+  EXPECT_TRUE(fails_with("expert 1 is [5, 200]", [&] {
+    Experts({weight, weight.shard(0, 0, 5)});
+  }));
+  EXPECT_TRUE(fails_with("at least one", [] { Experts(std::vector<Weight>{}); }));
+}
+
+TEST(CApi, ReadsAShardOfACheckpoint) {
+  const std::filesystem::path directory = ::testing::TempDir() + "shard" + std::to_string(getpid());
+  std::filesystem::create_directory(directory);
+  std::filesystem::copy(BITKILN_EXAMPLE_CHECKPOINT, directory / "model.safetensors");
+  std::ofstream(directory / "quantize_config.json") << R"({"quant_method": "awq"})";
+  const Checkpoint checkpoint(directory);
+  std::filesystem::remove_all(directory);
+  for (const int32_t dim : {0, 1}) {
+    EXPECT_EQ(checkpoint.shard("layer", dim, 3, 30).save(),
+              checkpoint.weight("layer").shard(dim, 3, 30).save());
+  }
+  EXPECT_TRUE(fails_with("dim is 2", [&] { checkpoint.shard("layer", 2, 0, 8); }));
+  EXPECT_TRUE(fails_with("8 to 99999", [&] { checkpoint.shard("layer", 1, 8, 99999); }));
 }
 
 TEST(CApi, TakesNullForAnErrorOrForNothing) {
