@@ -35,6 +35,8 @@ def test_two_ranks_generate_the_tokens_of_one(tmp_path):
         write_pair(tmp_path / "a", "qwen2", partly_dense, **wide)[0]: 0.55,
         write_pair(tmp_path / "b", "qwen3_moe", moe_intermediate_size=256, **wide)[0]: 0.55,
         write_pair(tmp_path / "c", "mixtral", act_order, **wide)[0]: 0.57,
+        # Both ranks have the one key head.
+        write_pair(tmp_path / "d", "qwen2", partly_dense, num_key_value_heads=1, **wide)[0]: 0.56,
     }
     (script := tmp_path / "rank.py").write_text(_RANK)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

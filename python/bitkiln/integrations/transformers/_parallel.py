@@ -20,6 +20,7 @@ from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._sources import EXPERT, Source, is_stack_of_experts
 
 _DIM_OF_STYLE = {"colwise": 0, "rowwise": 1}
+_KEY_PROJECTIONS = ("k_proj", "v_proj")
 
 
 def join_ranks(keywords: dict[str, Any]) -> tuple[int, int]:
@@ -70,11 +71,30 @@ def _share(size: int, rank: int, ranks: int) -> tuple[int, int]:
     return size * rank // ranks, size * (rank + 1) // ranks
 
 
-def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> list[Source]:
+def _key_copies(model: Any, ranks: int) -> int:
+    """With fewer key heads than ranks, this many neighbouring ranks have the same one."""
     config = model.config.get_text_config(decoder=True)
-    for field in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(config, field, None)) and heads % ranks != 0:
-            raise Error(f"{ranks} ranks cannot share the model's {heads} heads ({field}) evenly")
+    heads = getattr(config, "num_attention_heads", None) or ranks
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    can_copy = ranks % key_heads == 0 and any(map(_groups_queries, model.modules()))
+    for kind, count in (("query", heads), ("key", ranks if can_copy else key_heads)):
+        if count % ranks != 0:
+            raise Error(f"{ranks} ranks cannot share the model's {count} {kind} heads evenly")
+    return ranks // key_heads if can_copy else 1
+
+
+def _groups_queries(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in ("num_key_value_groups", *_KEY_PROJECTIONS))
+
+
+def _place(name: str, rank: int, ranks: int, key_copies: int) -> tuple[int, int]:
+    """Which share of a layer the rank has, and of how many."""
+    copies = key_copies if name.endswith(_KEY_PROJECTIONS) else 1
+    return rank // copies, ranks // copies
+
+
+def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> list[Source]:
+    key_copies = _key_copies(model, ranks)
     dims, modules = _cut_dims(model), dict(model.named_modules())
 
     def with_cut(source: Source) -> Source:
@@ -87,7 +107,9 @@ def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> lis
             step = 2 if expert["role"] == "gate_up_proj" else 1  # they alternate
         if dim is None:
             return source
-        start, stop = _share(source.shape[dim] // step, rank, ranks)
+        start, stop = _share(
+            source.shape[dim] // step, *_place(source.name, rank, ranks, key_copies)
+        )
         return dataclasses.replace(source, cut=(dim, start * step, stop * step))
 
     cut = [with_cut(source) for source in sources]
@@ -98,10 +120,12 @@ def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> lis
 
 def share_model(model: Any, rank: int, ranks: int) -> None:
     """Cuts the layers that are dense, and sums the outputs of all whose inputs are cut."""
-    dims = _cut_dims(model)
+    dims, key_copies = _cut_dims(model), _key_copies(model, ranks)
     for name, module in model.named_modules():
         if name in dims and not isinstance(module, Linear):
-            _cut_dense(module, dims[name], rank, ranks)
+            _cut_dense(module, dims[name], *_place(name, rank, ranks, key_copies))
+        if f"{name}.k_proj" in dims and _groups_queries(module):
+            module.num_key_value_groups //= key_copies
         if dims.get(name) == 1 or isinstance(module, PackedExperts):
             module.register_forward_hook(_sum_over_ranks)
 
