@@ -84,6 +84,8 @@ def test_a_cache_warmed_without_a_gpu_serves_any_number_of_rows(tmp_path, cache,
     no_gpu_or_nvcc = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": ""}
     subprocess.run([sys.executable, "-m", "bitkiln", *warm], env=no_gpu_or_nvcc, check=True)
     files = sorted(cache.rglob("*"))
+    subprocess.run(["chmod", "-R", "a-w", cache], check=True)
     no_compiles = os.environ | {"BITKILN_CACHE_ONLY": "1"}
     subprocess.run([sys.executable, "-c", _SERVE, model], env=no_compiles, check=True)
+    subprocess.run(["chmod", "-R", "u+w", cache], check=True)
     assert sorted(cache.rglob("*")) == files
