@@ -49,9 +49,10 @@ class CpuBackend final : public Backend {
                   [&](int64_t row, int64_t worker) { step(batch, row, batch.scratch(worker)); });
       };
       for_each_row(prepare_row, layer_.slots);
-      share_out_in_runs(threads, plan.workers, count_blocks(batch), [&](int64_t i, int64_t worker) {
-        multiply_block(batch, i, batch.scratch(worker));
-      });
+      share_out_in_runs(threads, plan.workers, count_strips(batch),
+                        [&](int64_t strip, int64_t end, int64_t worker) {
+                          multiply_strips(batch, strip, end, batch.scratch(worker));
+                        });
       if (layer_.after) for_each_row(transform_products, layer_.blueprint.matrix.channels);
     }
   }

@@ -268,36 +268,39 @@ void write_products(const Batch& batch, const Block& block, int64_t panel) {
   }
 }
 
-int64_t blocks_across(const Batch& batch) {
-  return ceil_div(batch.layer.layout.panels(), batch.plan.block_panels);
-}
-
-}  // namespace
-
-int64_t count_blocks(const Batch& batch) {
-  return ceil_div(batch.rows, batch.plan.block_rows) * blocks_across(batch);
-}
-
-void multiply_block(const Batch& batch, int64_t index, float* scratch) {
-  const Plan& plan = batch.plan;
-  const int64_t across = blocks_across(batch);
-  const int64_t first_row = index / across * plan.block_rows;
-  const int64_t first_panel = index % across * plan.block_panels;
-  const Block block{first_row,
-                    std::min(plan.block_rows, batch.rows - first_row),
-                    first_panel,
-                    std::min(plan.block_panels, batch.layer.layout.panels() - first_panel),
-                    std::max(plan.whole.parts, plan.limbs.parts),
-                    scratch};
+void multiply_block(const Batch& batch, const Block& block) {
   start_sums(batch, block);
   if (batch.layer.layout.format().is_ragged()) {
     sum_ragged_rows(batch, block);
   } else {
-    (plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
+    (batch.plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
   }
   for (int64_t panel = 0; panel < block.panels; ++panel) {
     add_up_parts(batch, block, panel);
     (batch.layer.after ? write_products : write_outputs)(batch, block, panel);
+  }
+}
+
+}  // namespace
+
+int64_t count_strips(const Batch& batch) {
+  return ceil_div(batch.rows, batch.plan.block_rows) * batch.layer.layout.panels();
+}
+
+void multiply_strips(const Batch& batch, int64_t first, int64_t end, float* scratch) {
+  const Plan& plan = batch.plan;
+  const int64_t panels = batch.layer.layout.panels();
+  while (first < end) {
+    const int64_t first_row = first / panels * plan.block_rows;
+    const int64_t first_panel = first % panels;
+    const Block block{first_row,
+                      std::min(plan.block_rows, batch.rows - first_row),
+                      first_panel,
+                      even_part(std::min(end - first, panels - first_panel), plan.block_panels),
+                      std::max(plan.whole.parts, plan.limbs.parts),
+                      scratch};
+    multiply_block(batch, block);
+    first += block.panels;
   }
 }
 

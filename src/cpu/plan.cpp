@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
+#include "cpu/workers.hpp"
 
 namespace bitkiln::cpu {
 namespace {
@@ -42,12 +43,11 @@ bool splitting_pays(const Method& method, const MatrixFormat& format, int64_t ro
          std::ranges::min(format.segments, {}, &Segment::unit).unit >= limits.least_unit;
 }
 
-// The size of each of the fewest equal parts of `total` that are no larger than `limit`.
+}  // namespace
+
 int64_t even_part(int64_t total, int64_t limit) {
   return ceil_div(total, ceil_div(total, std::max<int64_t>(limit, 1)));
 }
-
-}  // namespace
 
 Layer::Layer(Blueprint lowered, const LayerOptions& layer_options, Isa isa)
     : blueprint(std::move(lowered)),
@@ -118,11 +118,12 @@ Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
   const int64_t wanted = workers == 1 ? 1 : workers * kBlocksPerWorker;
   const int64_t split_rows = std::max(batch_rows / ceil_div(wanted, panels), kLeastSplitRows);
   block_rows = even_part(batch_rows, std::min(kMaxBlockRows / whole.parts, split_rows));
-  const int64_t share = std::max<int64_t>(panels * ceil_div(batch_rows, block_rows) / wanted, 1);
+  const int64_t longest_run =
+      ceil_div(panels * ceil_div(batch_rows, block_rows), shares_among(workers));
   const int64_t cached = cached_bytes();
   const int64_t sum_floats = block_rows * std::max(whole.parts, limbs.parts) * kPanel;
   x_stays_cached = limbs || block_rows * cell_bytes <= cached;
-  block_panels = x_stays_cached ? 1 : std::min(share, cached / (sum_floats * 4));
+  block_panels = x_stays_cached ? 1 : std::min(longest_run, cached / (sum_floats * 4));
 
   row_floats = round_up(std::max({layer.columns, layer.slots, product_bytes / 4}), kPanel);
   scratch_bytes = 4 * std::max(2 * row_floats, block_panels * sum_floats);

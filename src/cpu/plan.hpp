@@ -55,6 +55,9 @@ struct Layer {
   std::optional<Method> int8;
 };
 
+// The size of each of the fewest equal parts of `total` that are no larger than `limit`.
+int64_t even_part(int64_t total, int64_t limit);
+
 // A call goes through its rows in *batches*, which bounds the workspace. Each batch is prepared,
 // then multiplied in *blocks* of rows and panels that workers claim. How the work is
 // divided changes no sum.
@@ -72,7 +75,7 @@ struct Plan {
   bool x_stays_cached;  // from one block to the next
   int64_t batch_rows;
   int64_t block_rows;
-  int64_t block_panels;
+  int64_t block_panels;  // at most
   int workers;
 
   // Offsets into the workspace.

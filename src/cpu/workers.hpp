@@ -26,17 +26,19 @@ void share_out(const Threads& threads, int workers, int64_t items, int64_t grain
   });
 }
 
-// The same, but each claim is a share of what is left. Early runs are long, which suits items that
-// are read as one stream, and the last are short, so that all workers end together.
+// A run is one of this many shares of the items that are left.
+constexpr int64_t shares_among(int workers) { return workers == 1 ? 1 : 2 * int64_t{workers}; }
+
+// Calls body(first, end, worker) on runs that cover the items. Early runs are long, which suits
+// items that are read as one stream, and the last are short, so that all workers end together.
 template <class Body>
 void share_out_in_runs(const Threads& threads, int workers, int64_t items, const Body& body) {
   alignas(64) std::atomic<int64_t> next = 0;
-  const int64_t shares = 2 * int64_t{workers};
   threads.for_each(std::min<int64_t>(workers, items), [&](int64_t worker) {
     for (int64_t first = next.load(std::memory_order_relaxed); first < items;) {
-      const int64_t end = first + ceil_div(items - first, shares);
+      const int64_t end = first + ceil_div(items - first, shares_among(workers));
       if (!next.compare_exchange_weak(first, end, std::memory_order_relaxed)) continue;
-      for (; first < end; ++first) body(first, worker);
+      body(first, end, worker);
       first = next.load(std::memory_order_relaxed);
     }
   });
