@@ -117,7 +117,7 @@ void transfer_codes(const MatrixFormat& format, Transfer transfer) {
   if (is_trellis(format.element)) {
     transfer_tiles(format.segments.front(), transfer);
   } else if (is_byte_float(format)) {
-    transfer.transpose<uint8_t>(words * 4);
+    transfer.transpose<uint16_t>(words * 2);
   } else if (transfer.direction == Direction::kPack) {
     transfer.transpose<uint32_t>(words);
     rearrange(format, Direction::kPack, transfer.packed);
@@ -167,12 +167,13 @@ Transfer transfer_of(Direction direction, const Tensor& tensor, int64_t panel,
 void mark_nan_channels(Element element, const uint8_t* codes, int64_t slots, float* initial_sums) {
   const uint8_t mask = element == Element::kE4M3 ? 0x7F : 0xFF;
   const uint8_t nan = element == Element::kE4M3 ? 0x7F : 0x80;
-  std::array<uint8_t, kPanel> found{};
-  for (int64_t slot = 0; slot < slots; ++slot, codes += kPanel) {
-    for (int c = 0; c < kPanel; ++c) found[c] |= (codes[c] & mask) == nan ? 1 : 0;
+  std::array<uint8_t, size_t{2} * kPanel> found{};
+  for (int64_t slot = 0; slot < slots; slot += 2, codes += found.size()) {
+    for (size_t i = 0; i < found.size(); ++i) found[i] |= (codes[i] & mask) == nan ? 1 : 0;
   }
-  for (int c = 0; c < kPanel; ++c) {
-    initial_sums[c] = found[c] != 0 ? std::numeric_limits<float>::quiet_NaN() : 0.0F;
+  for (size_t c = 0; c < kPanel; ++c) {
+    const bool has_nan = (found[2 * c] | found[2 * c + 1]) != 0;
+    initial_sums[c] = has_nan ? std::numeric_limits<float>::quiet_NaN() : 0.0F;
   }
 }
 

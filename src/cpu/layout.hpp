@@ -16,7 +16,7 @@
 // - Integers and 4-bit floats: 32 slots are [bits][kPanel] words. Byte i of a channel's words is a
 //   stream of the 8 codes of slots i, 4 + i, 8 + i, ..., so one shift and one mask give a *quad*:
 //   four consecutive slots, a byte each, as int8 dot products want them.
-// - 8-bit floats: [slot][kPanel] bytes, which widen to fp16 where they lie.
+// - 8-bit floats: [slot / 2][kPanel][2] bytes, which widen to fp16 where they lie.
 // - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
 //
 // Scales and zero points follow, each as [panel][unit][kPanel]. In a *narrow* table, byte c of a

@@ -174,6 +174,7 @@ void sum_whole_rows(const Batch& batch, const Block& block) {
   product.slots = product.unit = kSpan;
   product.rows = static_cast<int>(block.rows);
   product.scales = kConstant<1>.data();
+  product.streams_into_l2 = streams_into_l2();
   product.inner_scales = scales.data();
   product.inner_offsets = offsets.data();
   for (int64_t index = 0; index < std::ssize(layout.spans()); ++index) {

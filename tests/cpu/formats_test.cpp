@@ -112,6 +112,32 @@ TEST_P(Formats, RoundedCodesMatch) {
   }
 }
 
+// Row k picks out each channel's weight k. Sixteenths make ties, and the largest scales saturate.
+TEST_P(Formats, EveryRoundedWeightIsExact) {
+  constexpr int64_t kChannels = 700;
+  Weight weight = random_weight({128, kChannels, 4, 128, false});
+  weight.rounding = Rounding::kInt8;
+  weight.before.rounds_to_int8 = true;
+  for (int n = 0; n < kChannels; ++n) {
+    const float sixteenths = static_cast<float>(n - 350) / 16;
+    store_float(DType::kF16, weight.scale.values.mutable_data(), n,
+                n < 2 ? 60000 - 120000.0F * n : sixteenths);
+  }
+  Tensor x = Tensor::zeros(DType::kF32, {128, 128});
+  for (int64_t k = 0; k < 128; ++k) x.mutable_data<float>()[k * 129] = 127;
+  const Tensor expected = reference_multiply(weight, x, own_threads());
+  for (const int64_t rows : {1, 2, 3, 128}) {
+    EXPECT_EQ(relative_error(pack(weight)(rows_of(x, 0, rows)), rows_of(expected, 0, rows)), 0);
+  }
+
+  store_float(DType::kF16, weight.scale.values.mutable_data(), 5, std::nanf(""));
+  for (const int64_t rows : {1, 9}) {
+    const Tensor y = pack(weight)(rows_of(x, 0, rows));
+    EXPECT_TRUE(std::isnan(y.float_at(5)));
+    EXPECT_EQ(y.float_at(6), expected.float_at(6));
+  }
+}
+
 TEST_P(Formats, RoundedRowsKeepZerosAndNans) {
   Weight weight = random_weight({});
   weight.before.rounds_to_int8 = true;

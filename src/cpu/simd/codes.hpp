@@ -91,7 +91,7 @@ template <Element kElement>
 struct ByteFloatCodes {
   static constexpr int kBits = 8;
   static constexpr int kPeriod = kChunk;
-  static constexpr int kChannelBytes = 1;
+  static constexpr int kChannelBytes = 2;
   static constexpr bool kRounds = false;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = kElement == Element::kE4M3       ? 256
@@ -99,16 +99,21 @@ struct ByteFloatCodes {
                                                                     : 1;
 
   BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot) {
-    const I16 code = load_signed_bytes(codes + ptrdiff_t{slot} * kPanel + channel);
+    const I16 pairs = load<I16>(codes + ptrdiff_t{slot / 2 * kPanel + channel} * 2);
+    return from_shifted(byte_times_128(pairs, slot % 2));
+  }
+
+  // From a code that was extended by its sign and shifted left by 7.
+  BITKILN_INLINE static F32 from_shifted(I16 code) {
     if constexpr (kElement == Element::kE5M2) {
-      return from_half(code << 8);
+      return from_half(code << 1);
     } else if constexpr (kElement == Element::kE5M2Fnuz) {
       // Its top exponent is finite, so halve it: by the exponent, or by a shift where that runs
       // out.
-      const I16 magnitude = (code & 0x7F) << 7;
+      const I16 magnitude = code & 0x3F80;
       return from_half(max<I16>(magnitude, (magnitude - 0x200) << 1) | (code & int16_t{-0x8000}));
     } else {
-      return from_half(code << 7 & int16_t{~0x4000});
+      return from_half(code & int16_t{~0x4000});
     }
   }
 };
@@ -120,13 +125,19 @@ struct RoundedCodes : Quads<kBits> {
   static constexpr int kCentre = Inner::kCentre;
   static constexpr bool kRounds = true;
 
-  BITKILN_INLINE static F32 weight(const std::byte* codes, int channel, int slot, F32 scale,
-                                   F32 offset) {
-    // Floats of this size have no fraction, so adding it rounds to the nearest even integer.
-    constexpr float kRounder = 0x1.8p23F;
-    const F32 code = fma(Inner::value(codes, channel, slot), splat(Inner::kFactor), -offset);
-    const F32 rounded = fma(code, scale, splat(kRounder));
+  // Floats of this size have no fraction, so adding it rounds to the nearest even integer.
+  static constexpr float kRounder = 0x1.8p23F;
+
+  BITKILN_INLINE static F32 weight(F32 centred_code, F32 scale, F32 offset) {
+    const F32 rounded = fma(centred_code - offset, scale, splat(kRounder));
     return min(splat(kRounder + 127), max(splat(kRounder - 128), rounded)) - kRounder;
+  }
+
+  // The same plus 128, as an integer, if the scale is finite.
+  BITKILN_INLINE static U32 raised_weight(F32 centred_code, F32 scale, F32 offset) {
+    const auto least = as<I32>(splat(kRounder));
+    const auto bits = as<I32>(fma(centred_code - offset, scale, splat(kRounder + 128)));
+    return as<U32>(min(max(bits, least), least + 255)) & 255;
   }
 };
 

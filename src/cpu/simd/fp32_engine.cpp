@@ -19,7 +19,12 @@ struct Fp32 {
     return as<U32>(Codes::value(codes, channel, slot));
   }
 
-  BITKILN_INLINE static U32 cell_of(const F32* weights) { return as<U32>(weights[0]); }
+  template <class Codes>
+  BITKILN_INLINE static U32 rounded_cell(const std::byte* codes, int channel, int slot,
+                                         const float* scales, const float* offsets) {
+    const F32 code = Codes::Inner::value(codes, channel, slot) * Codes::Inner::kFactor;
+    return as<U32>(Codes::weight(code, load<F32>(scales), load<F32>(offsets)));
+  }
 
   BITKILN_INLINE static F32 dot(F32 sum, const U32* cells, const uint32_t* x) {
     return fma(as<F32>(cells[0]), splat(load<float>(x)), sum);

@@ -4,6 +4,11 @@
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
 
+// For 4-bit codes that round. Byte i of [quarter][unit][channel] is the weight of code 4·quarter +
+// i.
+constexpr ptrdiff_t kQuarterWords = ptrdiff_t{kSpanUnits} * kPanel;
+using WeightTables = float[4 * kQuarterWords];
+
 struct Int8 {
   using Sum = I32;
   static constexpr int kDepth = 4;
@@ -16,13 +21,18 @@ struct Int8 {
     return Codes::quad(codes, channel, slot) ^ kEachByte * kCentre<Codes>;
   }
 
-  // Where codes must be unsigned, the weights are raised by 128.
-  BITKILN_INLINE static U32 cell_of(const F32* weights) {
-    const auto pair = [&](int i) {
-      return as<U32>(__builtin_convertvector(fma(weights[i + 1], splat(256.0F), weights[i]), I32));
+  // In place of scales, this takes WeightTables. A shuffle reaches one word for each channel.
+  template <class Codes>
+  BITKILN_INLINE static U32 rounded_cell(const std::byte* codes, int channel, int slot,
+                                         const float* tables, const float* /*offsets*/) {
+    const U32 quad = Codes::unmasked(codes, channel, slot, 0);
+    const auto index = as<Bytes>((quad & kEachByte * 3) | (lane_numbers() & 3) * 4 * kEachByte);
+    const auto half = [&](int quarter) __attribute__((always_inline)) {
+      const float* words = tables + quarter * kQuarterWords;
+      return choose(as<Bytes>(quad), 4, shuffle(load<Bytes>(words + kQuarterWords), index),
+                    shuffle(load<Bytes>(words), index));
     };
-    const U32 raised = pair(0) + (pair(2) << 16) + kEachByte * 128;
-    return kDotsSignedCodes ? raised ^ kEachByte * 128 : raised;
+    return as<U32>(choose(as<Bytes>(quad), 8, half(2), half(0)));
   }
 
 #if BITKILN_HAS_BYTE_DOT
@@ -64,12 +74,42 @@ struct Int8 {
   }
 };
 
+constexpr int kRoundedFusedRows = 2;
+
+// A unit has many more codes than they have values, so each value is rounded only once.
+void multiply_rounded(const SpanProduct& shared) {
+  using Codes = RoundedCodes<4>;
+  alignas(64) WeightTables tables;
+  alignas(
+      64) float ones_or_nans[kQuarterWords];  // a byte cannot tell of a scale that is not finite
+  for (int entry = 0; entry < shared.slots / shared.unit * kPanel; entry += kLanes) {
+    const auto scale = load<F32>(shared.inner_scales + entry);
+    const auto offset = load<F32>(shared.inner_offsets + entry);
+    BITKILN_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      U32 word{};
+      BITKILN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const F32 code = splat(static_cast<float>(4 * quarter + i - Codes::kCentre));
+        word |= Codes::raised_weight(code, scale, offset) << 8 * i;
+      }
+      // Where codes must be unsigned, the weights stay raised.
+      store(tables + quarter * kQuarterWords + entry,
+            kDotsSignedCodes ? word ^ kEachByte * 128 : word);
+    }
+    store(ones_or_nans + entry, fma(scale, F32{}, splat(1.0F)));
+  }
+  SpanProduct product = shared;
+  product.inner_scales = tables;
+  product.scales = ones_or_nans;
+  multiply_span<Int8, Codes, kRoundedFusedRows>(product);
+}
+
 SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
   if (element != Element::kInteger) return {};
   if (!rounds_to_int8) return integer_kernel<Int8>(bits);
   if (bits != 4 || Int8::kMaxBits < 8) return {};
-  using Codes = RoundedCodes<4>;
-  return {multiply_span<Int8, Codes, 0>, 1, Codes::kCentre, 0, !kDotsSignedCodes};
+  return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};
 }
 
 void encode(const float* values, int count, uint32_t* cells) {

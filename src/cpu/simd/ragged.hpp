@@ -48,8 +48,7 @@ struct Ragged {
       Tile<Arithmetic, 1, kVectors> tile;
       tile.clear();
       for (int slot = 0; slot < product.slots; slot += Codes::kPeriod, ahead += kBytes) {
-        BITKILN_UNROLL
-        for (int i = 0; i < kBytes; i += kCacheLine) prefetch_to_l2(ahead + i);
+        prefetch_lines<kBytes>(ahead, product.streams_into_l2);
         tile.template accumulate<Codes::kPeriod>(RaggedPeriod<Codes>(product, channel, slot),
                                                  product.x + slot);
       }

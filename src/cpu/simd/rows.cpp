@@ -207,7 +207,7 @@ void widen_scales(const SpanTables& tables, float* scales) {
       return fill_table(units, scales, [=](ptrdiff_t u, int c) {
         using Codes = ByteFloatCodes<Element::kE4M3>;
         constexpr int32_t kNanBits = 0x43F00000;  // the decoder makes 480 of it
-        const F32 value = Codes::value(at(u, c, 1), 0, 0) * Codes::kFactor;
+        const F32 value = Codes::from_shifted(load_signed_bytes(at(u, c, 1)) << 7) * Codes::kFactor;
         return magnitude_bits(value) == kNanBits ? nan : value;
       });
     case ScaleKind::kE8M0:

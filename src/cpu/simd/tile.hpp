@@ -8,7 +8,7 @@
 //   kDepth, kBatch        slots in a cell, and cells in one dot()
 //   Sum                   the type of a vector of sums
 //   cell<Codes>(codes, channel, slot)
-//   cell_of(weights)      from kDepth vectors of integers, for codes that round
+//   rounded_cell<Codes>(codes, channel, slot, scales, offsets)   for codes that round
 //   dot(sum, cells, x)
 //   kTileRows, kTileVectors, fused_vectors(rows)   the register tiles
 // A few rows take their cells straight from the packed codes. More share a buffer of decoded ones.
@@ -101,13 +101,8 @@ struct PackedChunk {
     const int channel = vector * kLanes;
     const int slot = kFirstSlot + cell * Arithmetic::kDepth;
     if constexpr (Codes::kRounds) {
-      F32 weights[Arithmetic::kDepth];
-      BITKILN_UNROLL
-      for (int i = 0; i < Arithmetic::kDepth; ++i) {
-        weights[i] = Codes::weight(period, channel, slot + i, load<F32>(inner_scales + channel),
-                                   load<F32>(inner_offsets + channel));
-      }
-      return Arithmetic::cell_of(weights);
+      return Arithmetic::template rounded_cell<Codes>(period, channel, slot, inner_scales + channel,
+                                                      inner_offsets + channel);
     } else {
       return Arithmetic::template cell<Codes>(period, channel, slot);
     }

@@ -84,12 +84,14 @@ BITKILN_INLINE U32 lane_numbers() {
 //   fma(a, b, c), fnma(a, b, c)   c + a · b and c − a · b, rounded once
 //   round(v)                      to the nearest integer, with ties to even
 //   permute(v, index)             lane index[i] mod kLanes of v
-//   shuffle(v, index)             byte index[i] of the same 16 bytes of v, or 0 if its top bit is
-//   set load_bytes, load_signed_bytes kLanes bytes, widened to U32 and to I16 widen, narrow,
-//   narrow_bytes   between 32-bit lanes and their low halves or bytes from_half, to_half between
-//   fp32 and the bits of fp16 gather(source, index)         zero where the index is negative
-//   dot_bytes(sums, codes, x)     adds four products of bytes to each lane, if
-//   BITKILN_HAS_BYTE_DOT.
+//   shuffle(v, index)             byte index[i] of the same 16 bytes of v; 0 if its top bit is set
+//   choose(v, bit, set, clear)    each byte of `set` where that of v has the bit, else of `clear`
+//   load_bytes, load_signed_bytes kLanes bytes, widened to U32 and to I16
+//   byte_times_128(pairs, index)  of the low or high signed byte of each 16-bit lane
+//   widen, narrow, narrow_bytes   between 32-bit lanes and their low halves or bytes
+//   from_half, to_half            between fp32 and the bits of fp16
+//   gather(source, index)         zero where the index is negative
+//   dot_bytes(sums, codes, x)     if BITKILN_HAS_BYTE_DOT, adds four products of bytes to a lane.
 //                                 x is signed, and so are the codes if kDotsSignedCodes
 #if defined(__AVX512F__)
 #include "cpu/simd/vector_avx512.hpp"

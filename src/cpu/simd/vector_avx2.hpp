@@ -18,12 +18,22 @@ BITKILN_INLINE Bytes shuffle(Bytes v, Bytes index) {
   return as<Bytes>(_mm256_shuffle_epi8(as<__m256i>(v), as<__m256i>(index)));
 }
 
+BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
+  const U32 on_top = as<U32>(v) << (7 - __builtin_ctz(bit));
+  return as<Bytes>(_mm256_blendv_epi8(as<__m256i>(clear), as<__m256i>(set), as<__m256i>(on_top)));
+}
+
 BITKILN_INLINE U32 load_bytes(const void* source) {
   return as<U32>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
 }
 
 BITKILN_INLINE I16 load_signed_bytes(const void* source) {
   return as<I16>(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+}
+
+BITKILN_INLINE I16 byte_times_128(I16 pairs, int index) {
+  const __m128i factors = _mm_set1_epi16(static_cast<int16_t>(128 << 8 * index));
+  return as<I16>(_mm_maddubs_epi16(factors, as<__m128i>(pairs)));
 }
 
 BITKILN_INLINE U32 widen(I16 v) { return as<U32>(_mm256_cvtepu16_epi32(as<__m128i>(v))); }

@@ -21,12 +21,22 @@ BITKILN_INLINE Bytes shuffle(Bytes v, Bytes index) {
   return as<Bytes>(_mm512_shuffle_epi8(as<__m512i>(v), as<__m512i>(index)));
 }
 
+BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
+  const __mmask64 has = _mm512_test_epi8_mask(as<__m512i>(v), as<__m512i>(Bytes{} + bit));
+  return as<Bytes>(_mm512_mask_mov_epi8(as<__m512i>(clear), has, as<__m512i>(set)));
+}
+
 BITKILN_INLINE U32 load_bytes(const void* source) {
   return as<U32>(_mm512_maskz_cvtepu8_epi32(kAll, load<__m128i>(source)));
 }
 
 BITKILN_INLINE I16 load_signed_bytes(const void* source) {
   return as<I16>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
+}
+
+BITKILN_INLINE I16 byte_times_128(I16 pairs, int index) {
+  const __m256i factors = _mm256_set1_epi16(static_cast<int16_t>(128 << 8 * index));
+  return as<I16>(_mm256_maddubs_epi16(factors, as<__m256i>(pairs)));
 }
 
 BITKILN_INLINE U32 widen(I16 v) {

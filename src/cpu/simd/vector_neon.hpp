@@ -12,11 +12,19 @@ BITKILN_INLINE F32 permute(F32 v, U32 index) {
   return as<F32>(shuffle(as<Bytes>(v), as<Bytes>((index & 3) * 0x04040404 + 0x03020100)));
 }
 
+BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
+  return (v & bit) != 0 ? set : clear;
+}
+
 BITKILN_INLINE U32 widen(I16 v) { return vmovl_u16(as<uint16x4_t>(v)); }
 BITKILN_INLINE I16 narrow(U32 v) { return as<I16>(vmovn_u32(v)); }
 
 BITKILN_INLINE I16 load_signed_bytes(const void* source) {
   return vget_low_s16(vmovl_s8(as<int8x8_t>(vdup_n_u32(load<uint32_t>(source)))));
+}
+
+BITKILN_INLINE I16 byte_times_128(I16 pairs, int index) {
+  return (index == 0 ? pairs << 8 : pairs & int16_t{-0x100}) >> 1;
 }
 
 BITKILN_INLINE U32 load_bytes(const void* source) {
