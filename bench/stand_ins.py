@@ -3,12 +3,14 @@
     PYTHONPATH=python python bench/stand_ins.py [PEER ...]
 
 It takes the method and the stored times of `bitkiln bench`, and checks each result against the
-bitkiln.Linear of the same tensors. It needs a GPU, but not GPTQModel.
+bitkiln.Linear of the same tensors. It needs a GPU, but not GPTQModel. With an empty
+BITKILN_CACHE_DIR and one peer, the first line is the time from nothing to a result.
 """
 
 import csv
 import functools
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -115,8 +117,18 @@ def stored_times(peer: str, format_: str) -> dict[tuple[int, int], dict[int, flo
     return times
 
 
+def seconds_to_first_result(peer: str, size: int = 4096) -> float:
+    prepare, checkpoint, _ = PEERS[peer]
+    stored = {name: tensor.cuda() for name, tensor in checkpoint(size, size)[0].items()}
+    x = torch.randn(1, size, dtype=torch.float16, device="cuda")
+    start = time.perf_counter()
+    prepare(stored, size, size)(x).cpu()
+    return time.perf_counter() - start
+
+
 def report(peer: str) -> None:
     prepare, checkpoint, format_ = PEERS[peer]
+    print(f"{peer}: the first result took {seconds_to_first_result(peer):.1f} s")
     ours, theirs = defaultdict(list), defaultdict(list)
     for (k, n), by_rows in stored_times(peer, format_).items():
         tensors, config = checkpoint(k, n)

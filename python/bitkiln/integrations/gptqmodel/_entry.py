@@ -14,6 +14,6 @@ def enable() -> None:
     selection = importlib.import_module(f"{__package__}._selection")
     for listed in CATALOG.values():
         if listed.can_stand_in() and listed.is_supported():
-            extensions.load(listed.name)
+            extensions.namespace(listed.name)
     take_over_builds()
     selection.choose_our_layers_first()
