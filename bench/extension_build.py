@@ -6,6 +6,7 @@ after the builder's own import, but for one row.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import statistics
@@ -33,6 +34,7 @@ def time_load(builder: str, directory: Path, amount: int) -> tuple[float, float]
     """Seconds without and with the builder's import."""
     import torch
 
+    gc.collect()  # or the collection that importing torch made due lands in either clock
     before_import = time.perf_counter()
     module = importlib.import_module(MODULES[builder])
     import_seconds = time.perf_counter() - before_import

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 import os
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
@@ -48,12 +49,19 @@ class Checkpoint:
         self._handle = Handle(_open(to_c_text(path)), "bitkiln_checkpoint_free")
         self._path = os.path.abspath(path)
         self.config: dict[str, Any] = json.loads(_config(self._handle))
+
+    @functools.cached_property
+    def modules(self) -> list[str]:
         name_at = library()["bitkiln_checkpoint_module_name"]
         name_at.argtypes, name_at.restype = (c_void_p, c_int64), c_char_p
-        self.modules: list[str] = []
-        while (name := name_at(self._handle, len(self.modules))) is not None:
-            self.modules.append(os.fsdecode(name))
-        self._quantized = frozenset(self.modules)
+        names: list[str] = []
+        while (name := name_at(self._handle, len(names))) is not None:
+            names.append(os.fsdecode(name))
+        return names
+
+    @functools.cached_property
+    def _quantized(self) -> frozenset[str]:
+        return frozenset(self.modules)
 
     def linear(
         self,

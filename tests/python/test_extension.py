@@ -144,7 +144,7 @@ def test_which_pythons_share_a_library(project, monkeypatch, includes_python, de
     before = "#include <patchlevel.h>" if includes_python else ""
     extension = project.extension(before=before, python_abi_dependent=declared)
     assert extension.load()
-    monkeypatch.setitem(sysconfig.get_config_vars(), "SOABI", "cpython-399")
+    monkeypatch.setattr("importlib.machinery.EXTENSION_SUFFIXES", [".cpython-399.so"])
     assert is_cached(extension) == is_shared
 
 

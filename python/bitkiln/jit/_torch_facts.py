@@ -3,11 +3,11 @@
 torch.utils.cpp_extension knows most of this, but importing it costs more than a cache hit.
 """
 
+import importlib.machinery
 import importlib.util
 import os
 import re
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +71,11 @@ def cuda_wheel_headers() -> list[Path]:
     return sorted(path for root in roots for path in Path(root).glob("*/include"))
 
 
-def _python_headers() -> str:
-    """What sysconfig.get_path says, which would take a tenth of a cache hit."""
-    return f"{sys.base_prefix}/include/python{sysconfig.get_python_version()}{sys.abiflags}"
+def _python_facts() -> tuple[str, str]:
+    """Its SOABI and its headers' directory. Asking sysconfig would take half of a cache hit."""
+    abi = importlib.machinery.EXTENSION_SUFFIXES[0].removesuffix(".so").lstrip(".")
+    major, minor = sys.version_info[:2]
+    return abi, f"{sys.base_prefix}/include/python{major}.{minor}{sys.abiflags}"
 
 
 def add_torch(
@@ -99,9 +101,7 @@ def add_torch(
         request[key] = [flag for flag in first if flag not in request[key]] + request[key]
 
     # Unless the definition says, a library depends on Python's ABI if it reads Python's headers.
-    python_abi = (
-        sysconfig.get_config_var("SOABI") or f"{sys.implementation.cache_tag}{sys.abiflags}"
-    )
+    python_abi, python_headers = _python_facts()
     versions = {"torch": version}
     if python_abi_dependent:
         versions["Python"] = python_abi
@@ -119,7 +119,7 @@ def add_torch(
             {
                 "name": "Python",
                 "version": "any" if python_abi_dependent is False else python_abi,
-                "directories": [_python_headers()],
+                "directories": [python_headers],
             },
         ],
         "versions": versions,
