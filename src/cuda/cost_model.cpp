@@ -17,7 +17,7 @@ constexpr double kFirstStageWeightsPerKib = 24.3;
 constexpr double kFirstStageXPerKib = 1.14;
 constexpr double kTurnsNotOverlapped = 0.738;
 // Not fitted: it favours shapes that quickly use up what arrived while the previous kernel ran.
-constexpr double kCatchUpBlocks = 3;
+constexpr double kCatchUpBlocks = 8;
 
 // For one step of one warp, on its scheduler.
 constexpr double kWgmmaPerRow = 0.131;
@@ -139,7 +139,7 @@ double estimated_microseconds(const Problem& problem, const Plan& plan, int rows
   const double streaming = std::cbrt(std::hypot(work * work * work, dram * dram * dram));
   const double start =
       kLaunch + (shape.cluster > 1 ? kClusterLaunch : 0) +
-      (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks / shape.teams : 0)) * longer.turn +
+      (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks * waves / shape.teams : 0)) * longer.turn +
       shape.stage_blocks / 1024.0 *
           (longest * record * kFirstStageWeightsPerKib +
            shape.rows * shape.block_lines() * kLineBytes * kFirstStageXPerKib);

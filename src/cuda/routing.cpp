@@ -40,7 +40,7 @@ KernelShape routed_shape(const Problem& problem, int height) {
                     .routed = true,
                     .byte_operands = problem.takes_bytes(height)};
   shape.scaling = scaling_for(problem, shape);
-  const int wide = height <= 64 && !problem.portable ? 1 : 2;
+  const int wide = height <= 32 && !problem.portable ? 1 : 2;
   for (const auto& [warp_strips, warps] : {std::pair{wide, 16 / wide}, {1, 12}, {1, 8}, {1, 4}}) {
     shape.warp_strips = warp_strips;
     shape.team_warps = warps;
