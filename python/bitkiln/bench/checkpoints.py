@@ -109,6 +109,7 @@ class Use(NamedTuple):
     make: Callable[[int, int], Stored]
     dtype: torch.dtype = torch.float16
     activations: str = "exact"
+    batch_invariant: bool = False
 
 
 GPU_FORMATS = {
@@ -117,6 +118,7 @@ GPU_FORMATS = {
     "int4-symmetric-g64": Use(functools.partial(_symmetric, group_size=64)),
     "int4-symmetric-g32": Use(functools.partial(_symmetric, group_size=32)),
     "int4-symmetric-act-order": Use(functools.partial(_symmetric, act_order=True)),
+    "int4-symmetric-invariant": Use(_symmetric, batch_invariant=True),
     **{name: Use(make) for name, make in FORMATS.items()},
     "exl3-3bit": Use(functools.partial(_exl3, bits=3)),
     "int4-symmetric-a8": Use(_symmetric, activations="int8"),

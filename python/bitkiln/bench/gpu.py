@@ -119,8 +119,10 @@ def _random_rows(m: int, k: int, dtype: torch.dtype, activations: str) -> torch.
 def _time_shape(
     name: str, k: int, n: int, rows: Sequence[int], modes: Sequence[str], with_cublas: bool
 ) -> Iterator[Timing]:
-    make, dtype, activations = checkpoints.GPU_FORMATS[name]
-    first = Linear.from_tensors(*make(k, n), device="cuda", activations=activations)
+    make, dtype, activations, invariant = checkpoints.GPU_FORMATS[name]
+    first = Linear.from_tensors(
+        *make(k, n), device="cuda", activations=activations, batch_invariant=invariant
+    )
     layers = [first, *(copy.deepcopy(first) for _ in range(_copies_beyond_cache(first.nbytes) - 1))]
     weight = first.dequantize()
     dense = [weight.to(dtype, copy=True) for _ in range(_copies_beyond_cache(2 * k * n))]
