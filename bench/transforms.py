@@ -64,17 +64,6 @@ def main() -> None:
                 )
 
 
-def sweep() -> None:
-    settings = {hadamard: "AHEAD_ROWS=132 AHEAD_ROWS=396 MOST=160", rotate: "BLOCKS=1 BLOCKS=4"}
-    for make, listed in settings.items():
-        cases = [(make(k), 4096, k) for k in (4096, 14336)]
-        for setting in listed.split():
-            with mock.patch.dict(os.environ, [f"BK_{s}".split("=") for s in setting.split(",")]):
-                print(make.__name__, setting, *(f"{microseconds(*case):.2f}" for case in cases))
-
-
 if __name__ == "__main__":
     with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
         main()
-        sweep()
-        print([microseconds(rotate(4096), rows, 4096) for rows in (64, 256, 800, 860)])

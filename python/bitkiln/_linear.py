@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as every_module
 
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Layout, Options
@@ -82,6 +83,25 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         with naming(self._name):
             part = self._unpack().with_bias(self.bias).shard(dim, start, stop)
         return self._sibling(part, self._name)
+
+    def __call__(self, input: torch.Tensor, *others: Any, **keywords: Any) -> Any:
+        # nn.Module's way to forward is a tenth of the host's time, and only hooks and tracers use it.
+        if (
+            type(input) is not torch.Tensor
+            or others
+            or keywords
+            or self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+            or self._compiled_call_impl is not None
+            or every_module._global_forward_hooks
+            or every_module._global_forward_pre_hooks
+            or every_module._global_backward_hooks
+            or every_module._global_backward_pre_hooks
+        ):
+            return super().__call__(input, *others, **keywords)
+        return self.forward(input)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._multiply(input, self._parameters["bias"])

@@ -4,8 +4,8 @@
 
 #include "core/hadamard_matrices.hpp"
 
-// The standalone transforms, as any device takes them. All arrays are contiguous, and the caller has
-// checked their types and sizes.
+// The standalone transforms, as any device takes them. All arrays are contiguous, and the caller
+// has checked their types and sizes.
 namespace bitkiln {
 
 // An array of kF16, kBF16 or kF32. Absent if `data` is null.

@@ -53,6 +53,15 @@ class Candidates {
     }
   }
 
+  // Decoding a trellis takes longer than multiplying by 128 rows. Other formats only lose by this.
+  void add_tall_tile() {
+    constexpr int kTallest = 256;
+    if (rows_ < 2 * kTallest || !is_trellis(problem_.format.segments.front().element)) return;
+    KernelShape shape{.engine = Engine::kWarpgroups, .rows = kTallest, .team_warps = 8};
+    if (!fits_registers(problem_, shape)) shape.batch_steps = 2;
+    add(shape);
+  }
+
   std::vector<Plan> plans;
 
  private:
@@ -132,6 +141,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, int rows) {
   } else {
     if (rows <= 32 && !problem.batch_invariant) candidates.add_for_warps(Engine::kWarps);
     if (rows > 16 || problem.batch_invariant) candidates.add_for_warpgroups();
+    candidates.add_tall_tile();
   }
   return std::move(candidates.plans);
 }

@@ -139,7 +139,8 @@ double estimated_microseconds(const Problem& problem, const Plan& plan, int rows
   const double streaming = std::cbrt(std::hypot(work * work * work, dram * dram * dram));
   const double start =
       kLaunch + (shape.cluster > 1 ? kClusterLaunch : 0) +
-      (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks * waves / shape.teams : 0)) * longer.turn +
+      (kTurnsNotOverlapped + (shape.rows == 1 ? kCatchUpBlocks * waves / shape.teams : 0)) *
+          longer.turn +
       shape.stage_blocks / 1024.0 *
           (longest * record * kFirstStageWeightsPerKib +
            shape.rows * shape.block_lines() * kLineBytes * kFirstStageXPerKib);

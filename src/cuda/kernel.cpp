@@ -64,12 +64,11 @@ jit::Cubin compile(const KernelSource& source, const Device& device, int driver)
   return jit::compile_cubin({source.label, source.text, kernel_headers(), device.arch(), driver});
 }
 
-const Kernel& Kernel::of(KernelSource source, int device) {
+const Kernel& Kernel::of(const KernelSource& source, int device) {
   static std::mutex mutex;
   static auto& kernels = *new std::map<std::pair<int, std::string>, Kernel>;
   const std::scoped_lock lock(mutex);
-  std::pair key{device, source.text};
-  return kernels.try_emplace(std::move(key), std::move(source), device).first->second;
+  return kernels.try_emplace({device, source.text}, source, device).first->second;
 }
 
 void Kernel::load_all(const std::vector<const Kernel*>& kernels) {

@@ -28,7 +28,7 @@ struct Launch {
 class Kernel {
  public:
   // Equal sources give the same Kernel.
-  static const Kernel& of(KernelSource source, int device);
+  static const Kernel& of(const KernelSource& source, int device);
 
   // Loads those that are not loaded yet, compiling them side by side.
   static void load_all(const std::vector<const Kernel*>& kernels);

@@ -21,7 +21,8 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
                       : element == Element::kE4M3 ? "k32.f32.e4m3.e4m3"
                                                   : "k32.f32.e5m2.e4m3";
   const char* signs_and_order = integers ? "" : shape.byte_operands ? ", 1, 1" : ", 1, 1, 0";
-  const int sums = shape.rows / 2;
+  const int rows = shape.rows / shape.row_parts();
+  const int sums = rows / 2;
   std::string registers;
   std::string constraints;
   for (int i = 0; i < sums; ++i) {
@@ -37,7 +38,7 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
       "    : \"r\"(weights[0]), \"r\"(weights[1]), \"r\"(weights[2]), \"r\"(weights[3]),\n"
       "      \"l\"(x_descriptor), \"n\"(int{{kAdds}}));\n"
       "}}\n",
-      shape.rows, types, registers, sums, sums + 1, sums + 2, sums + 3, sums + 4, sums + 5,
+      rows, types, registers, sums, sums + 1, sums + 2, sums + 3, sums + 4, sums + 5,
       signs_and_order, constraints);
 }
 

@@ -119,9 +119,7 @@ void hadamard(const HadamardCall& call, const Queue& queue) {
     arguments.scale = call.scale;
     // A thread block that has a whole long row waits for it with nothing else to do.
     if (call.length > steps.span / 2 && steps.staged())
-      arguments.rows_ahead = environment("BK_AHEAD_ROWS").empty()
-                                 ? 2 * device(queue.device).multiprocessors
-                                 : std::stoi(environment("BK_AHEAD_ROWS"));
+      arguments.rows_ahead = device(queue.device).multiprocessors;
     launch_transform(kernel, steps, arguments, {}, turn_in(queue));
   }
 }

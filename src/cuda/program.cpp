@@ -51,8 +51,8 @@ std::vector<KernelSource> Program::sources(bool routed) const {
 
 void Program::bind(int device) {
   for (const bool routed : {false, true}) {
-    for (KernelSource& source : sources(routed)) {
-      (routed ? routed_kernels_ : kernels_).push_back(&Kernel::of(std::move(source), device));
+    for (const KernelSource& source : sources(routed)) {
+      (routed ? routed_kernels_ : kernels_).push_back(&Kernel::of(source, device));
     }
   }
 }

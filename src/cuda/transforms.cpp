@@ -8,11 +8,6 @@
 namespace bitkiln::cuda {
 namespace {
 
-int trial(const char* name, int usual) {
-  const std::string setting = environment(name);
-  return setting.empty() ? usual : std::stoi(setting);
-}
-
 void check_fits(std::string_view what, int64_t entries, int64_t bytes, const Device& device) {
   constexpr int kStaticBytes = 1024;
   if (bytes + kStaticBytes <= device.shared_memory) return;
@@ -29,7 +24,7 @@ void complete(TransformArguments& arguments, const RowRouting& routing, const Tu
 // The shortest tile that leaves each SM few thread blocks, since a taller one takes longer.
 int tile_rows_for(const RowRotation& rotation, int64_t rows, int strips, int multiprocessors) {
   // Making the matrix takes an SM as long as turning these rows, less multiplying them.
-  constexpr int kRowsToRepay = 200;
+  constexpr int kRowsToRepay = 280;
   if (rotation.by_matrix && strips * rows > int64_t{kRowsToRepay} * multiprocessors)
     return kMatrixSide;
   for (const int tile_rows : {1, 4, 16}) {
@@ -65,7 +60,7 @@ RowTransform shaped(RowTransform steps, int64_t row_entries, const Device& devic
   // loads.
   const bool prefers_small =
       steps.hadamard_outer > 1 && team == kLanes && span <= 16384 && !whole_row;
-  const int most_threads = prefers_small ? trial("BK_MOST", 256) : 512;
+  const int most_threads = prefers_small ? 256 : 512;
   steps.threads =
       aligned(pieces(sets, pieces(sets, std::max(team, most_threads / team * team))), team);
   return steps;
@@ -103,8 +98,11 @@ int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int t
                    int multiprocessors) {
   const bool by_matrix = tile_rows == kMatrixSide;
   const int64_t tiles = ceil_div(rows, by_matrix ? rotation.matrix_rows() : tile_rows);
-  const int resident =
-      (rotation.by_matrix ? trial("BK_BLOCKS", kMatrixBlocksPerSm) : 4) * multiprocessors;
+  // Each thread block makes the matrix anew, which costs more than a second one on an SM gains.
+  const int resident = (by_matrix            ? 1
+                        : rotation.by_matrix ? kMatrixBlocksPerSm
+                                             : 4) *
+                       multiprocessors;
   const int most = std::max(1, resident / pieces(columns, rotation.strip));
   return tiles == 0 ? 0 : static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }

@@ -48,7 +48,7 @@ struct ModuleSummary {
   int64_t bytes = 0;  // of all the module's tensors
   bool has_bias = false;
 
-  auto operator<=>(const ModuleSummary&) const = default;
+  auto operator<=>(const ModuleSummary&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // The result is valid, and may share the tensors' elements.

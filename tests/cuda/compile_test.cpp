@@ -207,7 +207,7 @@ TEST_P(ForLayer, WithoutSpills) {
 using ForFormat = Compiles;
 INSTANTIATE_TEST_SUITE_P(Kernels, ForFormat,
                          ::testing::Values("awq/gemm_g128", "gptq/v2_b8_g32", "gptq/planar_b5_g32",
-                                           "exl2/b3_2_mixed_groups", "qqq/g128",
+                                           "exl2/b3_2_mixed_groups", "qqq/g128", "exl3-cpu/b3_mcg",
                                            "paroquant/g128_krot8", "fp4/nvfp4_modelopt",
                                            "fp8/block128_multiply_partial"));
 

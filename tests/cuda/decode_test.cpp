@@ -271,13 +271,15 @@ TEST(Decoder, AddsOffsets) {
 }
 
 TEST(Decoder, RoundsAndClampsToInt8) {
-  Weight weight = random_weight({128, 16, 4, 16});
-  for (int i = 0; i < 128; ++i)
-    store_float(DType::kF16, weight.scale.values.mutable_data(), i, 0.25F * (i - 40));
-  weight.rounding = Rounding::kInt8;
-  constexpr RecordFormat kFormat{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true};
-  expect_decodes<kFormat>(weight);
-  expect_decodes_to_int8<kFormat>(weight);
+  for (const float step : {0.25F, 0.3337F, 0x1p-24F, 750.0F}) {
+    Weight weight = random_weight({128, 16, 4, 16});
+    for (int i = 0; i < 128; ++i)
+      store_float(DType::kF16, weight.scale.values.mutable_data(), i, step * (i - 40));
+    weight.rounding = Rounding::kInt8;
+    constexpr RecordFormat kFormat{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true};
+    expect_decodes<kFormat>(weight);
+    expect_decodes_to_int8<kFormat>(weight);
+  }
 }
 
 template <Element kCodebook, int kBits>

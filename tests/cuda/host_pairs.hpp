@@ -41,10 +41,11 @@ u32 pair_fma(u32 a, u32 b, u32 c) {
   return pair_of<kType>(half(0), half(1));
 }
 
-inline u32 half_pair_clamp(u32 a, u32 least, u32 most) {
+inline u32 half_pair_fma_up_to_one(u32 a, u32 b, u32 c, u32 least) {
   constexpr auto kValue = float_of_half<Real::kF16>;
-  return pair_of<Real::kF16>(std::clamp(kValue(a, 0), kValue(least, 0), kValue(most, 0)),
-                             std::clamp(kValue(a, 1), kValue(least, 1), kValue(most, 1)));
+  const u32 d = pair_fma<Real::kF16>(a, b, c);
+  return pair_of<Real::kF16>(std::clamp(kValue(d, 0), kValue(least, 0), 1.0F),
+                             std::clamp(kValue(d, 1), kValue(least, 1), 1.0F));
 }
 
 inline u32 count_ones(u32 bits) { return std::popcount(bits); }

@@ -56,6 +56,12 @@ TEST_P(OnGpu, WideAndDeepLayers) {
   expect_matches_on_gpu(random_weight({10944, 2048, 4, 64, false}), {1, 33});
 }
 
+TEST_P(OnGpu, TrellisesInTallTiles) {
+  Weight weight = random_weight_of(Element::kTrellisMcg, {512, 4096, 3, 512});
+  weight.scale = {};
+  expect_matches_on_gpu(weight, {1000, 2049});
+}
+
 TEST_P(OnGpu, NarrowLayers) {
   for (const int channels : {1, 48, 96})
     expect_matches_on_gpu(random_weight({5120, channels}), {1, 7, 70});

@@ -15,6 +15,9 @@
 
 using namespace bitkiln;
 
+// The C library gives these parameters reserved names.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
 // A lagging network file system: the target of a rename exists, yet nothing can be found there.
 extern "C" int rename(const char* old_path, const char* new_path) noexcept {
   if (environment("FAULT") != "lagging") return ::renameat(AT_FDCWD, old_path, AT_FDCWD, new_path);
@@ -27,6 +30,8 @@ extern "C" ssize_t write(int file, const void* bytes, size_t size) {
   errno = ENOSPC;
   return -1;
 }
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 int main() {
   try {

@@ -40,7 +40,7 @@ def test_routing(stored, device, shape, id_dtype):
     assert experts(x[:0], ids[:0]).shape == (0, 2, 64)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 40, 100, 250, 700, 11000])
+@pytest.mark.parametrize("tokens", [1, 16, 40, 70, 100, 250, 700, 11000])
 def test_any_number_of_tokens(gpu, tokens):
     stored = [gptq(256, 416).with_bias() for _ in range(9)]
     x, ids = activations(tokens, 256, device=gpu), torch.randint(-1, 9, (tokens, 3))
@@ -50,7 +50,7 @@ def test_any_number_of_tokens(gpu, tokens):
 
 @pytest.mark.parametrize("k", [192, 200])
 def test_a_row_of_x_for_each_route(gpu, k):
-    stored = [gptq(k, 100, group_size=8) for _ in range(3)]
+    stored = [gptq(k, 104, group_size=8) for _ in range(3)]
     x, ids = activations(300, 2, k + 8, device=gpu)[..., :k], torch.randint(-1, 3, (300, 2))
     assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
 

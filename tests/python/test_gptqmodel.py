@@ -6,6 +6,7 @@ import importlib
 
 import pytest
 import torch
+from accelerate.hooks import remove_hook_from_module
 
 import bitkiln
 from bitkiln.integrations.gptqmodel import machete_runtime_error
@@ -171,6 +172,7 @@ def test_a_model_loads_compiles_and_saves(gptqmodel, tmp_path, device, no_builds
     with torch.no_grad():
         logits = model.model(tokens).logits
         assert relative_error(logits, twin(tokens).logits) < 1e-2
+        remove_hook_from_module(model.model, recurse=True)  # added on a GPU, and not traceable
         compiled = torch.compile(model.model, fullgraph=True, backend="aot_eager")
         assert relative_error(compiled(tokens, use_cache=False).logits, logits) < 2e-3
         model.save(str(tmp_path / "again"))

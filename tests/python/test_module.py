@@ -175,3 +175,18 @@ def test_a_forbidden_cut_names_those_that_work(name):
 def test_impossible_cuts(cut):
     with pytest.raises(bitkiln.Error, match="layer"):
         gptq().layer().shard(*cut)
+
+
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+@pytest.mark.parametrize("on_every_module", [False, True])
+def test_hooks_run(kind, on_every_module):
+    layer, seen = gptq().layer(), []
+    if on_every_module:
+        register = getattr(torch.nn.modules.module, f"register_module_{kind}")
+    else:
+        register = getattr(layer, f"register_{kind}")
+    with register(lambda module, *_: seen.append(module)):
+        layer(torch.randn(2, layer.in_features, requires_grad=True)).sum().backward()
+    assert seen == [layer]

@@ -2,8 +2,8 @@
 
 #include "cuda/kernels/accumulator.cuh"
 
-// The main loop for 8-bit operands. A warp's tensor-core work and its scaling take turns, so it is
-// the other warps of its scheduler that keep the tensor cores busy.
+// The main loop for 8-bit operands. A warp's tensor-core work and its scaling mostly take turns, so
+// it is the other warps of its scheduler that keep the tensor cores busy.
 namespace bitkiln::cuda {
 
 template <class Decode>
@@ -12,22 +12,44 @@ using PassOperands = u32[Decode::kPassInstructions][4];
 template <class Decode>
 using PassSums = typename Decode::Sum[4 * kRowGroups];
 
+constexpr int kPartSums = 4 * kRowGroups / kShape.row_parts();
+
 template <class Decode>
-BITKILN_INLINE void multiply_pass_by_warpgroup(const Accumulator& warp, int pass,
-                                               PassOperands<Decode>& operands,
-                                               PassSums<Decode>& sums) {
-  const u64 x = describe_x(warp.x.start() + warp.x.offset());
+BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, int pass,
+                                            PassOperands<Decode>& operands,
+                                            PassSums<Decode>& sums) {
   BITKILN_UNROLL
   for (int i = 0; i < 4 * Decode::kPassInstructions; ++i) pin(operands[i / 4][i % 4]);
+  const u64 all_rows = describe_x(warp.x.start() + warp.x.offset());
   begin_wgmma_batch();
-  warpgroup_mma<false>(sums, operands[0], x + 2 * Decode::quarter(pass, 0));
   BITKILN_UNROLL
-  for (int i = 1; i < Decode::kPassInstructions; ++i)
-    warpgroup_mma(sums, operands[i], x + 2 * Decode::quarter(pass, i));
-  commit_wgmma_batch();
-  await_wgmma_batches<0>();
+  for (int part = 0; part < kShape.row_parts(); ++part) {
+    const u64 x = all_rows + part * (kShape.rows / kShape.row_parts() * kLineBytes >> 4);
+    auto* part_sums = sums + part * kPartSums;
+    warpgroup_mma<false>(part_sums, operands[0], x + 2 * Decode::quarter(pass, 0));
+    BITKILN_UNROLL
+    for (int i = 1; i < Decode::kPassInstructions; ++i)
+      warpgroup_mma(part_sums, operands[i], x + 2 * Decode::quarter(pass, i));
+    commit_wgmma_batch();
+  }
+}
+
+// Adds a pass's sums, each times the scale of its channel, to `totals`.
+template <class Sum>
+BITKILN_INLINE void add_scaled(Sum* sums, const float (&scales)[2], float* totals) {
   BITKILN_UNROLL
-  for (auto& sum : sums) pin(sum);
+  for (int part = 0; part < kShape.row_parts(); ++part) {
+    if constexpr (kShape.engine == Engine::kWarpgroups) {
+      part + 1 < kShape.row_parts() ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
+      BITKILN_UNROLL
+      for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) pin(sums[i]);
+    }
+    BITKILN_UNROLL
+    for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) {
+      totals[i] += scales[i / 2 % 2] * sums[i];
+      if constexpr (kShape.row_parts() > 1) pin(totals[i]);  // or it sinks below the next wait
+    }
+  }
 }
 
 template <class Decode>
@@ -71,13 +93,12 @@ BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& sha
       if (index == 0) warp.await_x();
       PassSums<Decode> sums;
       if constexpr (kShape.engine == Engine::kWarpgroups) {
-        multiply_pass_by_warpgroup<Decode>(warp, pass, operands, sums);
+        start_pass_by_warpgroup<Decode>(warp, pass, operands, sums);
       } else {
         multiply_pass_by_warp<Decode>(warp, x, pass, operands, sums);
       }
-      const float scales[2] = {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)};
-      BITKILN_UNROLL
-      for (int i = 0; i < 4 * kRowGroups; ++i) warp.sums[strip][i] += scales[i / 2 % 2] * sums[i];
+      add_scaled(sums, {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)},
+                 warp.sums[strip]);
     }
     warp.weights.release();
     warp.x.release();

@@ -56,6 +56,10 @@ struct KernelShape {
   constexpr int rounds() const { return pieces(warp_fragments(), teams); }
   constexpr int math_warps() const { return teams * team_warps; }
   constexpr int ring_warps() const { return on_hopper() ? 1 : 2; }
+  // One warp gathers scattered rows at half the rate at which wgmma uses them.
+  constexpr int x_teams() const { return routed && engine == Engine::kWarpgroups ? 3 : 1; }
+  // 8-bit wgmma works on one part of the rows while the sums of the other are scaled.
+  constexpr int row_parts() const { return byte_operands && rows == 128 ? 2 : 1; }
 
   constexpr bool prepares_ending() const {
     return !persistent() && warp_fragments() <= (math_warps() <= 8 ? 16 : 4);
@@ -77,7 +81,8 @@ struct KernelShape {
     return sums * (scaling == Scaling::kSums ? 2 : 1) + 4 * row_groups() + 12 * warp_strips + 28;
   }
   constexpr int threads() const {
-    return kLanes * (math_warps() + (borrowed_registers() > 0 ? 4 : 2 * ring_warps()));
+    return kLanes *
+           (math_warps() + (borrowed_registers() > 0 ? 4 : (1 + x_teams()) * ring_warps()));
   }
 
   constexpr bool operator==(const KernelShape&) const = default;

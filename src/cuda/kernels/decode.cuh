@@ -295,12 +295,14 @@ struct Decoder {
     }
   }
 
-  // Next to 3, fp16's last bit is worth 2^kExponent, so the FMA's one rounding is to an integer.
+  // Just below 1, fp16's last bit is worth 2^-11. The weight is counted down from there in such
+  // steps, so the FMA's one rounding is to an integer, and its saturation is the clamp at -128.
   static BITKILN_INLINE u32 rounded_to_int8(u32 value, u32 scale) {
-    constexpr u32 kThree = Type::constant(3, 0);
-    const u32 shifted = pair_fma<kNative>(value, scale, kThree);
-    return Type::add(half_pair_clamp(shifted, kThree - twice(128), kThree + twice(127)),
-                     kThree ^ Type::kSigns);
+    static_assert(kExponent == -9);
+    constexpr u32 kOne = Type::power(0);
+    const u32 step = Type::multiply(scale, Type::power(-2) ^ Type::kSigns);
+    const u32 counted = half_pair_fma_up_to_one(value, step, kOne - twice(128), kOne - twice(255));
+    return pair_fma<kNative>(counted, Type::power(2) ^ Type::kSigns, Type::constant(15, -2));
   }
 };
 

@@ -81,7 +81,7 @@ struct ByteDecoder : Decoder<kFormat, Real::kF16, Scaling::kSums> {
 
   BITKILN_INLINE u32 weights(int step, int row) const {
     if constexpr (kFormat.rounds_to_int8) {
-      // See Decoder::rounded_to_int8: beside 3, the low byte is the integer.
+      // Beside 3, fp16's last bit is worth 2^kExponent, so the low byte is the integer.
       using Half = typename Base::Type;
       u32 halves[4];
       Base::decode(step, halves);

@@ -28,17 +28,18 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
     return thread == 0;
   };
   const u32 base = uniform(shared_base());
-  const int ring = index / kShape.ring_warps();
-  if (ring == 0 && leads()) WeightRing::init(kHopper ? 1 : kRingThreads);
-  if (ring == 1 && leads()) {
+  const int team = index / kShape.ring_warps();  // the first copies weights, and the next ones x
+  if (team == 0 && leads()) WeightRing::init(kHopper ? 1 : kRingThreads);
+  if (team == 1 && leads()) {
     if constexpr (kShape.x_by_tensor_map()) prefetch_map(call.x_map);
-    XRing::init(kShape.x_by_tensor_map() ? 1 : kRingThreads);
+    XRing::init(kShape.x_by_tensor_map() ? 1 : kShape.x_teams() * kRingThreads);
   }
-  join_start(!kHopper);
+  join_start(!kHopper || (kShape.x_teams() > 1 && team > 1));
   if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.copy_registers()>();
   if constexpr (kHopper && (kShape.routed || kTablesApart)) await_previous_kernel();
-  if (ring == 0) feed_weights(call, base, thread);
-  if (ring == 1 && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, thread);
+  if (team == 0) feed_weights(call, base, thread);
+  const bool feeds_x = kShape.x_teams() > 1 ? team > 0 : team == 1;
+  if (feeds_x && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, team - 1, thread);
 }
 
 // DRAM can start on the first blocks while the barriers are still being made.

@@ -143,6 +143,9 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   for_each_tile(call, [&](const Tile& tile) {
     const u32 first_strip = uniform(tile.first_strip);
     const u32 strips = uniform(tile.strips);
+    // The math warps start each tile by reading these, and another expert's are in no cache.
+    if (kShape.routed && thread < strips)
+      prefetch_line(tile.own(call, call.normalizers) + (first_strip + thread) * kStripChannels);
     for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
       constexpr int kBytes = Share<kIndex>::kFormat.pitch();
       WeightSource records{share.records + u64{first_strip} * kBytes, i64{call.strips} * kBytes,
@@ -189,20 +192,25 @@ struct ConsecutiveRows {
   }
 };
 
-// The rows of a tile's routes. Those past its end stay stale, and reach only sums never stored.
+// One team's share of the rows of a tile's routes. Those past the tile's end stay stale, and reach
+// only sums never stored.
 struct RoutedRows {
-  static constexpr int kKept = pieces(kShape.rows, kLanes);
+  static constexpr int kShare = aligned(pieces(kShape.rows, kShape.x_teams()), 8);
+  static constexpr int kKept = pieces(kShare, kLanes);
 
   const MultiplyArguments& call;
+  int first;
   int rows;
   u32 x_rows[kKept];  // each lane keeps every 32nd
 
-  BITKILN_INLINE RoutedRows(const MultiplyArguments& call, const Tile& tile)
-      : call(call), rows(tile.rows) {
+  BITKILN_INLINE RoutedRows(const MultiplyArguments& call, const Tile& tile, int team)
+      : call(call),
+        first(kShape.x_teams() > 1 ? team * kShare : 0),
+        rows(min(tile.rows - first, kShare)) {
     const RoutedTiles& routed = call.routed;
     BITKILN_UNROLL
     for (int i = 0; i < kKept; ++i) {
-      x_rows[i] = tile.first_row + min(i * kLanes + lane_index(), rows - 1);
+      x_rows[i] = tile.first_row + min(first + i * kLanes + lane_index(), tile.rows - 1);
       if (routed.routes_per_row == 0) continue;
       x_rows[i] = u32(routed.first_route + routed.sorted[x_rows[i]].route) / routed.routes_per_row;
     }
@@ -217,7 +225,7 @@ struct RoutedRows {
         BITKILN_UNROLL
         for (int ahead = 0; ahead < 8; ahead += kRowsAtOnce) {
           const u32 x_row = __shfl_sync(kAllLanes, x_rows[i], group + ahead + row);
-          copy_async((destination ^ ahead * 16) + (group + ahead) * kLineBytes,
+          copy_async((destination ^ ahead * 16) + (first + group + ahead) * kLineBytes,
                      first_row + u64{x_row} * u32(call.x_pitch), present);
         }
       }
@@ -239,19 +247,19 @@ BITKILN_INLINE void copy_x_stage(const Rows& rows, int first_block, u32 stage, u
   }
 }
 
-BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile) {
+BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile, int team) {
   if constexpr (kShape.routed) {
-    return RoutedRows(call, tile);
+    return RoutedRows(call, tile, team);
   } else {
     return ConsecutiveRows{call, tile};
   }
 }
 
-BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int thread) {
+BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int team, int thread) {
   XRing ring{base};
   if constexpr (kHopper) await_previous_kernel();
   for_each_tile(call, [&](const Tile& tile) {
-    const auto rows = rows_of(call, tile);
+    const auto rows = rows_of(call, tile, team);
     for_each_share(call, tile, [&](const auto& share) {
       BITKILN_ROLLED
       for (int block = 0; block < share.blocks; block += kShape.stage_blocks) {

@@ -56,8 +56,8 @@ class PackedExperts(nn.Module):
         gate_up = self._in_original_order(
             [stack(hidden_states, top_k_index) for stack in self.inner]
         )
-        original: Any = self.activation
-        y: torch.Tensor = self.down(original._apply_gate(gate_up), top_k_index, top_k_weights)
+        apply_gate: Any = self.activation._apply_gate
+        y: torch.Tensor = self.down(apply_gate(gate_up), top_k_index, top_k_weights)
         return y
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
