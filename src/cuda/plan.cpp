@@ -80,6 +80,7 @@ bool fits_registers(const Problem& problem, const KernelShape& shape) {
     extra = std::max(extra, registers_beyond_shape(format, shape));
   }
   if (problem.format.segments.size() > 1) extra += 8;
+  if (shape.routed && shape.scaling == Scaling::kFolded) extra += 8;
   return shape.needed_registers() + extra <= register_limit(shape);
 }
 
