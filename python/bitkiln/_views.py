@@ -1,6 +1,7 @@
 """torch's tensors and devices as the C API's, and back."""
 
 import ctypes
+import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import TypeAlias
 
@@ -64,6 +65,14 @@ def copy_of(view: View) -> torch.Tensor:
     tensor = torch.empty(view.shape[: view.ndim], dtype=_DTYPES[view.dtype], device="cpu")
     ctypes.memmove(tensor.data_ptr(), view.data, tensor.nbytes)
     return tensor
+
+
+def bytes_of(view: View) -> torch.Tensor:
+    """The memory of a contiguous view, which must outlive the result, without reading it."""
+    count = math.prod(view.shape[: view.ndim]) * _DTYPES[view.dtype].itemsize
+    if count == 0:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer((ctypes.c_char * count).from_address(view.data), dtype=torch.uint8)
 
 
 def usable_device(device: DeviceLike) -> torch.device:

@@ -99,6 +99,17 @@ def fp8(k=256, n=128, block=128):
     return Stored({"weight": codes, "weight_scale_inv": scales}, config, codes.float() * spread)
 
 
+def exl3(k=256, n=128, bits=3):
+    """Its weight is bitkiln's own, which the golden vectors vouch for."""
+    tensors = {
+        "trellis": torch.randint(-(2**15), 2**15, (k // 16, n // 16, 16 * bits), dtype=torch.int16),
+        "suh": (torch.randn(k).sign() / k**0.5).half(),
+        "svh": torch.randn(n).sign().half(),
+    }
+    config = {"quant_method": "exl3"}
+    return Stored(tensors, config, bitkiln.Linear.from_tensors(tensors, config).dequantize())
+
+
 def mxfp4_blocks(experts, k, n):
     """Stacked experts, as gpt-oss stores them: blocks, scales, and the weight [experts, N, K]."""
     codes = torch.randint(0, 16, (experts, n, k // 32, 32), dtype=torch.uint8)

@@ -1,0 +1,10 @@
+"""The vLLM plugin: `vllm serve MODEL --quantization bitkiln`."""
+
+
+def register() -> None:
+    """Every vLLM process calls this entry point, so it loads none of bitkiln's libraries."""
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from bitkiln.integrations.vllm._config import METHOD, BitkilnConfig
+
+    register_quantization_config(METHOD)(BitkilnConfig)
