@@ -124,6 +124,25 @@ def test_its_own_gpu_layers_run_on_our_operators(gpu, name, no_builds):
         assert_matches(layer(x), stored.expected(x))
 
 
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        ("qqq", "qqq/g128"),
+        ("qqq", "qqq/per_channel"),
+        ("awq_gemv", "awq/gemv_g64"),
+        ("awq_gemv_fast", "awq/gemv_fast_g128"),
+        ("awq_gemv_fast", "awq/llm_awq_g128"),
+        ("paroquant_cuda", "paroquant/g128_krot8"),
+    ],
+)
+def test_its_own_gpu_layers_pass_the_golden_vectors(gpu, backend, name, no_builds):
+    vector = layer_vector(name)
+    layer = loaded(vector.stored, gpu, backend)
+    assert not type(layer).__name__.startswith("Bitkiln")
+    for rows in (torch.arange(1), torch.arange(70) % len(vector.x)):
+        assert_matches(layer(vector.x[None, rows].to(gpu, torch.float16))[0], vector.y[rows])
+
+
 def test_a_layer_moves_copies_and_passes_gradients(device):
     stored = layer_vector("gptq/v1_b4_g32_actorder").stored.with_bias()
     layer = loaded(stored, "cpu")

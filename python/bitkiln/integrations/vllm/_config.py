@@ -58,6 +58,15 @@ class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._open().rename(hf_to_vllm_mapper._map_name)
 
+    def get_cache_scale_mapper(self) -> Any:
+        """The default would take EXL2's q_scale for the scale of attention's queries."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        checkpoint = self._open().checkpoint
+        first = checkpoint.modules[0]
+        is_exl2 = f"{first}.q_scale_max" in checkpoint._tensor_names(first)
+        return WeightsMapper() if is_exl2 else super().get_cache_scale_mapper()
+
     def get_checkpoint_weight_mapper(self) -> Any:
         """Unlike the default, keeps g_idx. A tied head stays the embedding, as it does in vLLM."""
         from vllm.model_executor.models.utils import WeightsMapper
