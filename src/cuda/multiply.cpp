@@ -25,10 +25,13 @@ void encode_map(TensorMap& map, const void* data, const std::array<i64, kRank>& 
 // x is [line][row][two bytes], so that one copy fills a stage. Whatever lies outside a
 // tensor is read as zeros, and is not written.
 void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
-  if (shape.x_by_tensor_map()) {
-    encode_map<3>(call.x_map, call.x, {64, call.rows, call.x_lines}, {call.x_pitch, kLineBytes},
-                  {64, shape.rows, shape.block_lines() * shape.stage_blocks});
-  }
+  const auto map_x = [&](TensorMap& map, int rows, int lines) {
+    if (!shape.x_by_tensor_map() || rows == 0 || rows > call.rows) return;
+    encode_map<3>(map, call.x, {64, call.rows, call.x_lines}, {call.x_pitch, kLineBytes},
+                  {64, rows, lines});
+  };
+  map_x(call.x_map, shape.rows, shape.block_lines() * shape.stage_blocks);
+  map_x(call.last_x_map, call.rows % shape.rows, 1);
   if (shape.stages_outputs) {
     encode_map<2>(call.y_map, call.y, {call.channels, call.rows}, {call.y_pitch},
                   {shape.warp_strips * kStripChannels, shape.rows});

@@ -75,6 +75,44 @@ def _mxfp4(k: int, n: int) -> Stored:
     return tensors, {"quant_method": "fp8"}
 
 
+def _mxfp8(k: int, n: int) -> Stored:
+    tensors = {
+        "weight": _fp8(k, n)[0]["weight"],
+        "weight_scale": _bytes(n, k // 32, least=110, below=114),
+    }
+    weights = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}
+    return tensors, {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp8-quantized",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+    }
+
+
+def _exl2(k: int, n: int) -> Stored:
+    """An eighth of the inputs at 5 bits and the rest at 4, in groups of 32."""
+    widths = torch.where(torch.arange(k // 32) < k // 256, 5, 4)
+    tensors = {
+        "q_weight": _words(int(widths.sum()), n),
+        "q_groups": torch.stack([widths, widths.cumsum(0) - widths], 1).flatten().short(),
+        "q_scale": _words(k // 32, n // 8),
+        "q_scale_max": _scales(k // 32),
+        "q_invperm": torch.randperm(k).int(),
+    }
+    return tensors, {"quant_method": "exl2"}
+
+
+def _paroquant(k: int, n: int, rounds: int = 8) -> Stored:
+    tensors = {
+        "qweight": _words(k, n // 8),
+        "qzeros": _words(k // GROUP_SIZE, n // 8),
+        "scales": _scales(k // GROUP_SIZE, n),
+        "pairs": torch.rand(rounds, k // GROUP_SIZE, GROUP_SIZE).argsort().flatten(1).short(),
+        "theta": torch.randn(rounds, k // 2).half(),
+        "channel_scales": torch.rand(1, k).half() + 0.5,
+    }
+    return tensors, {"quant_method": "paroquant", "bits": 4, "group_size": GROUP_SIZE}
+
+
 def _qqq(k: int, n: int, grouped: bool) -> Stored:
     tensors = {"B": _words(k // 16, 2 * n), "s_channel": _scales(1, n, dtype=torch.float32) / 16}
     if grouped:
@@ -96,6 +134,9 @@ FORMATS: dict[str, Callable[[int, int], Stored]] = {
     "fp8": _fp8,
     "nvfp4": _nvfp4,
     "mxfp4": _mxfp4,
+    "mxfp8": _mxfp8,
+    "exl2": _exl2,
+    "paroquant": _paroquant,
     "qqq": functools.partial(_qqq, grouped=False),
     "qqq-g128": functools.partial(_qqq, grouped=True),
     "exl3": _exl3,

@@ -40,6 +40,7 @@ _MODES = {
     gpu_report.ALONE: {"BITKILN_PDL": "0"},
     gpu_report.OVERLAPPED: {"BITKILN_PDL": "1"},
     gpu_report.PORTABLE: {"BITKILN_CUDA_PORTABLE": "1"},
+    gpu_report.SEPARATED: {"BITKILN_PDL": "1"},
 }
 
 _read = function(
@@ -81,6 +82,17 @@ def microseconds_per_call(calls: Sequence[Callable[[], object]], flops: float = 
     if flops > _HEAVY_FLOPS:
         time.sleep(_PAUSE_SECONDS)
     return statistics.median(_replay_microseconds(graph, 9)[2:]) / (rounds * len(calls))
+
+
+def _microseconds_when_separated(calls: Sequence[Callable[[], object]], flops: float) -> float:
+    """An ordinary kernel follows each call, so only a call's own kernels can overlap."""
+    counter = torch.zeros(1, device="cuda")
+
+    def separator() -> None:
+        counter.add_(1)
+
+    steps = [step for call in calls for step in (call, separator)]
+    return 2 * microseconds_per_call(steps, flops) - microseconds_per_call([separator] * 50)
 
 
 def read_floor(copies: Sequence[torch.Tensor]) -> float:
@@ -139,7 +151,9 @@ def _time_shape(
             with mock.patch.dict(os.environ, _MODES[mode]):
                 error = _error(first, x, expected, _TOLERANCE[dtype])
                 calls = [functools.partial(layer, x) for layer in layers]
-                yield timing(m, mode, microseconds_per_call(calls, 2 * m * k * n), error=error)
+                is_separated = mode == gpu_report.SEPARATED
+                measure = _microseconds_when_separated if is_separated else microseconds_per_call
+                yield timing(m, mode, measure(calls, 2 * m * k * n), error=error)
         if with_cublas:
             products = [functools.partial(functional.linear, x, each) for each in dense]
             yield timing(m, gpu_report.CUBLAS, microseconds_per_call(products, 2 * m * k * n))
@@ -157,7 +171,12 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoints.check_shapes(shapes, 32 if with_peers else checkpoints.GROUP_SIZE)
     rows = sorted(set(arguments.rows or (_ROWS if with_peers else _FORMAT_ROWS)))
     # Only Hopper's kernels overlap, and on any other GPU the portable one is all there is.
-    modes = list(_MODES)[: 1 if torch.cuda.get_device_capability() != (9, 0) else 2 + with_peers]
+    modes = [gpu_report.ALONE]
+    if torch.cuda.get_device_capability() == (9, 0):
+        modes += [
+            gpu_report.OVERLAPPED,
+            gpu_report.PORTABLE if with_peers else gpu_report.SEPARATED,
+        ]
 
     torch.manual_seed(0)
     timings: list[Timing] = []

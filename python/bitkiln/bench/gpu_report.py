@@ -14,6 +14,7 @@ BASE_FORMAT = "int4-symmetric"
 
 ALONE = "bitkiln"
 OVERLAPPED = "bitkiln with PDL"
+SEPARATED = "bitkiln between other kernels"
 PORTABLE = "bitkiln portable"
 CUBLAS = "cuBLAS"
 FLOOR = "read floor"
@@ -85,7 +86,7 @@ def describe_peers(timings: Sequence[Timing]) -> str:
 
 def describe_formats(timings: Sequence[Timing]) -> str:
     tables = []
-    for contender in (ALONE, OVERLAPPED, CUBLAS):
+    for contender in (ALONE, OVERLAPPED, SEPARATED, CUBLAS):
         by_format = (
             dataclasses.replace(t, contender=t.format) for t in timings if t.contender == contender
         )

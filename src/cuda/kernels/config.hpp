@@ -171,6 +171,7 @@ struct alignas(64) TensorMap {
 
 struct MultiplyArguments {
   TensorMap x_map;
+  TensorMap last_x_map;  // for a tile that lacks some rows
   TensorMap y_map;
   const char* records;
   const char* tails;             // if tables lie apart

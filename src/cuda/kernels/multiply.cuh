@@ -31,7 +31,10 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
   const int team = index / kShape.ring_warps();  // the first copies weights, and the next ones x
   if (team == 0 && leads()) WeightRing::init(kHopper ? 1 : kRingThreads);
   if (team == 1 && leads()) {
-    if constexpr (kShape.x_by_tensor_map()) prefetch_map(call.x_map);
+    if constexpr (kShape.x_by_tensor_map()) {
+      if (call.rows >= kShape.rows) prefetch_map(call.x_map);
+      if (u32(call.rows) % kShape.rows != 0) prefetch_map(call.last_x_map);
+    }
     XRing::init(kShape.x_by_tensor_map() ? 1 : kShape.x_teams() * kRingThreads);
   }
   join_start(!kHopper || (kShape.x_teams() > 1 && team > 1));
@@ -128,6 +131,9 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
     if (index == 0 && elect_one_lane()) open_inbox();
   }
   join_start(true);
+  if constexpr (kShape.cluster > 1) {
+    if (index == 0 && elect_one_lane()) expect_sums();
+  }
   if constexpr (kShape.borrowed_registers() > 0) borrow_registers<kShape.borrowed_registers()>();
   Accumulator warp;
   warp.seat = {kShape.teams > 1 ? index / kShape.team_warps : 0, index % kShape.team_warps};

@@ -16,11 +16,15 @@ constexpr int kFragments = kShape.warp_fragments();
 constexpr int kRounds = kShape.rounds();
 
 BITKILN_INLINE void open_inbox() {
-  const int kept = (kRounds - cluster_rank() + kShape.cluster - 1) / kShape.cluster;
   init_barrier(inbox_barrier(), 1);
+  publish_barriers();
+}
+
+// Sums may come before this, but cannot complete the barrier's phase without it.
+BITKILN_INLINE void expect_sums() {
+  const int kept = (kRounds - cluster_rank() + kShape.cluster - 1) / kShape.cluster;
   arrive_expecting(inbox_barrier(),
                    kept * kShape.math_warps() * (kShape.cluster - 1) * kShared.fragment_bytes);
-  publish_barriers();
 }
 
 struct Reducer {

@@ -30,8 +30,9 @@ BITKILN_INLINE u32 shared_base() {
   return __cvta_generic_to_shared(shared_memory);
 }
 
-// One thread's position in a ring.
-template <int kStages, int kStageBytes, int kOffset, int kBarriers>
+// One thread's position in a ring. compute-sanitizer's racecheck does not follow __syncwarp on to
+// one lane's arrival, so where threads fill the ring, every lane releases a stage.
+template <int kStages, int kStageBytes, int kOffset, int kBarriers, bool kFilledByThreads>
 struct Ring {
   u32 base;  // of shared memory
   u32 stage = 0;
@@ -42,7 +43,8 @@ struct Ring {
     BITKILN_UNROLL
     for (u32 i = 0; i < kStages; ++i) {
       init_barrier(Ring{shared_base(), i}.filled(), filling_threads);
-      init_barrier(Ring{shared_base(), i}.emptied(), kShape.stage_blocks * kShape.team_warps);
+      init_barrier(Ring{shared_base(), i}.emptied(),
+                   kShape.stage_blocks * kShape.team_warps * (kFilledByThreads ? kLanes : 1));
     }
     if constexpr (kHopper) publish_barriers();
   }
@@ -58,7 +60,7 @@ struct Ring {
   // A branch round this call would make ptxas serialise the wgmma instructions near it.
   BITKILN_INLINE void release(bool held = true) const {
     __syncwarp();
-    if (held && lane_index() == 0) arrive(emptied());
+    if (held && (kFilledByThreads || lane_index() == 0)) arrive(emptied());
   }
 
   BITKILN_INLINE void advance(int stages = 1) {
@@ -70,10 +72,10 @@ struct Ring {
   }
 };
 
-using WeightRing =
-    Ring<kShape.weight_stages, kShared.weight_stage_bytes, kShared.weights, kShared.barriers>;
-using XRing =
-    Ring<kShape.x_stages, kShared.x_stage_bytes, 0, kShared.barriers + 16 * kShape.weight_stages>;
+using WeightRing = Ring<kShape.weight_stages, kShared.weight_stage_bytes, kShared.weights,
+                        kShared.barriers, !kHopper>;
+using XRing = Ring<kShape.x_stages, kShared.x_stage_bytes, 0,
+                   kShared.barriers + 16 * kShape.weight_stages, !kShape.x_by_tensor_map()>;
 
 BITKILN_INLINE u32 inbox_barrier() { return shared_base() + kShared.bytes - 8; }
 
@@ -247,6 +249,22 @@ BITKILN_INLINE void copy_x_stage(const Rows& rows, int first_block, u32 stage, u
   }
 }
 
+// The copy engine takes several times longer to make up a missing row than to fetch one. So a short
+// tile gets only its own, a line at a time. The rest stay stale, and reach only sums never stored.
+BITKILN_INLINE void copy_x_boxes(const MultiplyArguments& call, const Tile& tile, int first_block,
+                                 u32 stage, u32 barrier) {
+  constexpr int kLines = kBlockLines * kShape.stage_blocks;
+  const int first_line = kBlockLines * first_block;
+  arrive_expecting(barrier, kLines * kLineBytes * tile.rows);
+  if (tile.rows == kShape.rows)
+    return copy_box(stage, call.x_map, tile.first_row, first_line, barrier);
+  BITKILN_UNROLL
+  for (int line = 0; line < kLines; ++line) {
+    copy_box(stage + x_offset(line, 0, 0), call.last_x_map, tile.first_row, first_line + line,
+             barrier);
+  }
+}
+
 BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile, int team) {
   if constexpr (kShape.routed) {
     return RoutedRows(call, tile, team);
@@ -266,9 +284,7 @@ BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int team, in
         ring.await_emptied();
         const u32 stage = ring.start() + ring.offset();
         if constexpr (kShape.x_by_tensor_map()) {
-          arrive_expecting(ring.filled(), kShape.stage_blocks * kShared.x_block_bytes);
-          copy_box(stage, call.x_map, tile.first_row, kBlockLines * (share.first_block + block),
-                   ring.filled());
+          copy_x_boxes(call, tile, share.first_block + block, stage, ring.filled());
         } else {
           copy_x_stage(rows, share.first_block + block, stage, thread);
           arrive_after_copies(ring.filled());
