@@ -71,6 +71,7 @@ struct Engine {
   struct Splitting {
     int most_rows;
     int least_unit;
+    int most_bits;
   };
 
   const char* name;

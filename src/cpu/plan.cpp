@@ -39,8 +39,9 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
 
 bool splitting_pays(const Method& method, const MatrixFormat& format, int64_t rows) {
   const Engine::Splitting& limits = method.engine->splitting;
-  return rows <= limits.most_rows &&
-         std::ranges::min(format.segments, {}, &Segment::unit).unit >= limits.least_unit;
+  return rows <= limits.most_rows && std::ranges::all_of(format.segments, [&](const Segment& each) {
+           return each.unit >= limits.least_unit && each.bits <= limits.most_bits;
+         });
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace {
 #if defined(__AMX_TILE__)
 // The CPUs that have AMX are slow at bf16 dot products in vector registers.
 constexpr int kMostFusedRows = 0;
-constexpr Engine::Splitting kSplitting{.most_rows = INT32_MAX, .least_unit = 64};
+constexpr Engine::Splitting kSplitting{.most_rows = INT32_MAX, .least_unit = 64, .most_bits = 8};
 #else
 constexpr int kMostFusedRows = 4;
 constexpr Engine::Splitting kSplitting{};

@@ -9,6 +9,8 @@ namespace {
 constexpr ptrdiff_t kQuarterWords = ptrdiff_t{kSpanUnits} * kPanel;
 using WeightTables = float[4 * kQuarterWords];
 
+// For unsigned operands of up to kWidth bits.
+template <int kWidth>
 struct Int8 {
   using Sum = I32;
   static constexpr int kDepth = 4;
@@ -36,8 +38,7 @@ struct Int8 {
   }
 
 #if BITKILN_HAS_BYTE_DOT
-  static constexpr int kMaxBits = 8;
-  static constexpr Engine::Splitting kSplitting{.most_rows = 4, .least_unit = 32};
+  static constexpr Engine::Splitting kSplitting{.most_rows = 4, .least_unit = 32, .most_bits = 8};
   static constexpr int kBatch = 1;
   static constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int kTileRows = 6;
@@ -47,30 +48,50 @@ struct Int8 {
     return dot_bytes(sum, cells[0], splat(*x));
   }
 #else
-  // Widening takes as long as multiplying, so it is shared by as many products as 16 bits hold.
-  static constexpr int kMaxBits = 5;
-  static constexpr Engine::Splitting kSplitting{.most_rows = 1, .least_unit = 128};
+  static constexpr Engine::Splitting kSplitting{.most_rows = 1, .least_unit = 32, .most_bits = 7};
   static constexpr int kBatch = 4;
   static constexpr int kTileVectors = kRegisters / 16;
   static constexpr int kTileRows = 8;
-  static constexpr int fused_vectors(int /*rows*/) { return kTileVectors; }
+  static constexpr int fused_vectors(int rows) { return rows == 1 ? 4 : 2; }
 
+  // Widening takes as long as multiplying, so it is shared by as many products as 16 bits hold.
   BITKILN_INLINE static I32 dot(I32 sum, const U32* cells, const uint32_t* x) {
-    PairSums pairs{};
-    BITKILN_UNROLL
-    for (int i = 0; i < kBatch; ++i) pairs += dot_byte_pairs(cells[i], splat(x[i]));
-    return sum + add_pairs(pairs);
+    if constexpr (kWidth == 8) {  // where they do not hold even one pair
+      PairSums low{};
+      PairSums high{};
+      BITKILN_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        low += dot_byte_pairs(cells[i] & kEachByte * 15, splat(x[i]));
+        high += dot_byte_pairs(cells[i] >> 4 & kEachByte * 15, splat(x[i]));
+      }
+      return sum + add_pairs(low, 1) + add_pairs(high, 16);
+    } else {
+      constexpr int kShared = 1 << (7 - kWidth);
+      BITKILN_UNROLL
+      for (int first = 0; first < kBatch; first += kShared) {
+        PairSums pairs{};
+        BITKILN_UNROLL
+        for (int i = first; i < first + kShared; ++i)
+          pairs += dot_byte_pairs(cells[i], splat(x[i]));
+        sum += add_pairs(pairs, 1);
+      }
+      return sum;
+    }
   }
 #endif
+};
 
+// Widths that multiply alike share their code.
+template <int kBits>
+using Int8For = Int8 < BITKILN_HAS_BYTE_DOT ? 8 : kBits<5 ? 5 : kBits>;
+
+struct Plain {
   template <class Codes>
   static SpanKernel of() {
-    if constexpr (Codes::kBits > kMaxBits) {
-      return {};
-    } else {
-      constexpr int kFusedRows = 4;
-      return {multiply_span<Int8, Codes, kFusedRows>, 1, kCentre<Codes>, kFusedRows};
-    }
+    using Arithmetic = Int8For<Codes::kBits>;
+    constexpr int kFusedRows = 4;
+    return {multiply_span<Arithmetic, Codes, kFusedRows>, 1, Arithmetic::template kCentre<Codes>,
+            kFusedRows};
   }
 };
 
@@ -102,25 +123,26 @@ void multiply_rounded(const SpanProduct& shared) {
   SpanProduct product = shared;
   product.inner_scales = tables;
   product.scales = ones_or_nans;
-  multiply_span<Int8, Codes, kRoundedFusedRows>(product);
+  multiply_span<Int8For<8>, Codes, kRoundedFusedRows>(product);
 }
 
 SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
   if (element != Element::kInteger) return {};
-  if (!rounds_to_int8) return integer_kernel<Int8>(bits);
-  if (bits != 4 || Int8::kMaxBits < 8) return {};
+  if (!rounds_to_int8) return integer_kernel<Plain>(bits);
+  if (bits != 4) return {};
   return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};
 }
 
 void encode(const float* values, int count, uint32_t* cells) {
   for (int i = 0; i < count; i += kLanes) {
-    narrow_bytes(__builtin_convertvector(load<F32>(values + i), I32), cells + i / Int8::kDepth);
+    narrow_bytes(__builtin_convertvector(load<F32>(values + i), I32),
+                 cells + i / Int8For<4>::kDepth);
   }
 }
 
 }  // namespace
 
 extern constinit const Engine kInt8Engine =
-    engine_of<Int8>("int8", kernel_for, encode, Int8::kSplitting);
+    engine_of<Int8For<4>>("int8", kernel_for, encode, Int8For<4>::kSplitting);
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

@@ -78,8 +78,8 @@ BITKILN_INLINE PairSums dot_byte_pairs(U32 codes, U32 x) {
   return as<PairSums>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(x)));
 }
 
-BITKILN_INLINE I32 add_pairs(PairSums sums) {
-  return as<I32>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
+BITKILN_INLINE I32 add_pairs(PairSums sums, int16_t factor) {
+  return as<I32>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(factor)));
 }
 #endif
 

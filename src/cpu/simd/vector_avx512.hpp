@@ -82,8 +82,8 @@ BITKILN_INLINE PairSums dot_byte_pairs(U32 codes, U32 x) {
   return as<PairSums>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(x)));
 }
 
-BITKILN_INLINE I32 add_pairs(PairSums sums) {
-  return as<I32>(_mm512_madd_epi16(as<__m512i>(sums), _mm512_set1_epi16(1)));
+BITKILN_INLINE I32 add_pairs(PairSums sums, int16_t factor) {
+  return as<I32>(_mm512_madd_epi16(as<__m512i>(sums), _mm512_set1_epi16(factor)));
 }
 #endif
 
