@@ -83,7 +83,7 @@ struct Int8 {
 
 // Widths that multiply alike share their code.
 template <int kBits>
-using Int8For = Int8 < BITKILN_HAS_BYTE_DOT ? 8 : kBits<5 ? 5 : kBits>;
+using Int8For = Int8<(BITKILN_HAS_BYTE_DOT ? 8 : max(kBits, 5))>;
 
 struct Plain {
   template <class Codes>

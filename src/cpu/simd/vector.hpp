@@ -64,12 +64,12 @@ BITKILN_INLINE F32 to_float(U32 small) { return to_float(as<I32>(small)); }
 BITKILN_INLINE F32 to_float(F32 value) { return value; }
 
 template <class T>
-BITKILN_INLINE T min(T a, T b) {
+BITKILN_INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-BITKILN_INLINE T max(T a, T b) {
+BITKILN_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
