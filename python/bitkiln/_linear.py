@@ -85,7 +85,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return self._sibling(part, self._name)
 
     def __call__(self, input: torch.Tensor, *others: Any, **keywords: Any) -> Any:
-        # nn.Module's way to forward is a tenth of the host's time, and only hooks and tracers use it.
+        # nn.Module's own is a tenth of the host's time, and only hooks and tracers need it.
         if (
             type(input) is not torch.Tensor
             or others

@@ -56,14 +56,16 @@ class PackedExperts(nn.Module):
         gate_up = self._in_original_order(
             [stack(hidden_states, top_k_index) for stack in self.inner]
         )
-        apply_gate: Any = self.activation._apply_gate
-        y: torch.Tensor = self.down(apply_gate(gate_up), top_k_index, top_k_weights)
+        y: torch.Tensor = self.down(
+            self.activation._apply_gate(gate_up), top_k_index, top_k_weights
+        )
         return y
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
         """The original, with the exact weights."""
         original = self.activation
-        gate_up = self._in_original_order([stack._dense(dtype).mT for stack in self.inner]).mT
+        inner: Any = self.inner
+        gate_up = self._in_original_order([stack._dense(dtype).mT for stack in inner]).mT
         values = {"gate_up_proj": gate_up, "down_proj": self.down._dense(dtype)}
         if original.is_transposed:
             values = {name: value.mT for name, value in values.items()}
