@@ -23,7 +23,8 @@ template <class Arithmetic, int kRows>
 [[gnu::noinline]] void multiply_tile(const SpanProduct& product, const Decoded<Arithmetic>& decoded,
                                      int row, int channel, Lookahead& lookahead) {
   constexpr int kDepth = Arithmetic::kDepth;
-  constexpr int kCells = 4;
+  // A step of few products would spend a twentieth of its time on the loop.
+  constexpr int kCells = kRegisters == 16 ? kChunk / kDepth : 4;
   using Block = Tile<Arithmetic, kRows, Arithmetic::kTileVectors>;
   const uint32_t* x = product.x + row * Block::kRowCells;
   const uint32_t* next_rows = x + kRows * Block::kRowCells;
