@@ -15,8 +15,6 @@ namespace {
 constexpr int kStepSlots = 32;
 constexpr int kHalfPanel = kPanel / 2;
 
-enum class Direction : uint8_t { kPack, kUnpack };
-
 // One panel of a row-major tensor, and its packed form. Only the side being written is changed.
 struct Transfer {
   Direction direction;
@@ -225,22 +223,24 @@ const float* Layout::initial_sums(const std::byte* matrix) const {
   return initial_sums_ < 0 ? nullptr : reinterpret_cast<const float*>(matrix + initial_sums_);
 }
 
+void Layout::transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
+                            const std::byte* bytes) const {
+  const auto of = [&](const Tensor& rows, int64_t offset) {
+    return transfer_of(direction, rows, panel, bytes + offset);
+  };
+  transfer_codes(format_, of(matrix.words, codes_at(panel, 0)));
+  if (matrix.scales) transfer_table(scales_, units_, of(matrix.scales, scales_at(panel, 0)));
+  if (matrix.zero_points) {
+    transfer_table(zero_points_, units_, of(matrix.zero_points, zero_points_at(panel, 0)));
+  }
+}
+
 void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
-  constexpr Direction kPack = Direction::kPack;
   std::fill(bytes + codes_at(panels_ - 1, 0), bytes + bytes_, std::byte{0});
   std::copy_n(matrix.unit_in_block.data(), matrix.unit_in_block.size(), bytes + unit_in_block_);
   threads.for_each(panels_, [&](int64_t panel) {
-    std::byte* codes = bytes + codes_at(panel, 0);
-    transfer_codes(format_, transfer_of(kPack, matrix.words, panel, codes));
-    if (matrix.scales) {
-      transfer_table(scales_, units_,
-                     transfer_of(kPack, matrix.scales, panel, bytes + scales_at(panel, 0)));
-    }
-    if (matrix.zero_points) {
-      transfer_table(
-          zero_points_, units_,
-          transfer_of(kPack, matrix.zero_points, panel, bytes + zero_points_at(panel, 0)));
-    }
+    transfer_panel(Direction::kPack, matrix, panel, bytes);
+    const std::byte* codes = bytes + codes_at(panel, 0);
     if (initial_sums_ >= 0) {
       mark_nan_channels(format_.element, reinterpret_cast<const uint8_t*>(codes), format_.slots(),
                         reinterpret_cast<float*>(bytes + initial_sums_) + panel * kPanel);
@@ -249,23 +249,12 @@ void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads
 }
 
 Matrix Layout::unpack(const std::byte* bytes, const Threads& threads) const {
-  constexpr Direction kUnpack = Direction::kUnpack;
   Matrix matrix = Matrix::blank(format_);
   if (format_.is_ragged()) {
     std::copy_n(bytes + unit_in_block_, format_.slots(), matrix.unit_in_block.mutable_data());
   }
-  threads.for_each(panels_, [&](int64_t panel) {
-    transfer_codes(format_, transfer_of(kUnpack, matrix.words, panel, bytes + codes_at(panel, 0)));
-    if (matrix.scales) {
-      transfer_table(scales_, units_,
-                     transfer_of(kUnpack, matrix.scales, panel, bytes + scales_at(panel, 0)));
-    }
-    if (matrix.zero_points) {
-      transfer_table(
-          zero_points_, units_,
-          transfer_of(kUnpack, matrix.zero_points, panel, bytes + zero_points_at(panel, 0)));
-    }
-  });
+  threads.for_each(
+      panels_, [&](int64_t panel) { transfer_panel(Direction::kUnpack, matrix, panel, bytes); });
   return matrix;
 }
 

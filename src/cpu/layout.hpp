@@ -23,6 +23,8 @@
 // unit holds channels c and c + 32 as nibbles. A ragged matrix ends with its unit_in_block.
 namespace bitkiln::cpu {
 
+enum class Direction : uint8_t { kPack, kUnpack };
+
 struct Span {
   int segment;
   int slots;
@@ -71,6 +73,9 @@ class Layout {
   };
 
  private:
+  void transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
+                      const std::byte* bytes) const;
+
   MatrixFormat format_;
   std::vector<Span> spans_;
   int64_t panels_;
