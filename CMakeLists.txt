@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(bitkiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BITKILN_BUILD_TESTS "Build the C++ tests" OFF)
+option(BITKILN_BUILD_FUZZER "With the tests, build one for libFuzzer; this needs clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

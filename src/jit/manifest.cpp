@@ -11,6 +11,7 @@ namespace bitkiln::jit {
 namespace {
 
 constexpr size_t kFixedFields = 3;
+constexpr int64_t kMostBytes = int64_t{1} << 44;  // so that a cache's total cannot overflow
 
 std::string checksum_directory(const fs::path& directory, int64_t& bytes) {
   std::string listing;
@@ -60,6 +61,7 @@ std::optional<Manifest> Manifest::decode(std::string_view encoded) {
   }
   if (fields.size() < kFixedFields || (fields.size() - kFixedFields) % 2 != 0) return std::nullopt;
   Manifest manifest{fields[0], std::strtoll(fields[1].c_str(), nullptr, 10), fields[2], {}};
+  if (manifest.bytes < 0 || manifest.bytes > kMostBytes) return std::nullopt;
   for (size_t i = kFixedFields; i < fields.size(); i += 2) {
     manifest.notes.emplace_hint(manifest.notes.end(), std::move(fields[i]),
                                 std::move(fields[i + 1]));

@@ -1,6 +1,7 @@
 #include "jit/nvrtc.hpp"
 
 #include <array>
+#include <charconv>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -47,7 +48,11 @@ Store trusted_store() {
 std::optional<Cubin> find(const Store& store, const Key& key, int driver_version) {
   const auto entry = store.find(key, [&](const Notes& notes) {
     const auto version = notes.find(kVersionNote);
-    return version != notes.end() && driver_loads(driver_version, std::stoi(version->second));
+    if (version == notes.end()) return false;
+    const std::string& digits = version->second;
+    int number = 0;
+    std::from_chars(digits.data(), digits.data() + digits.size(), number);
+    return number > 0 && driver_loads(driver_version, number);
   });
   if (!entry) return std::nullopt;
   auto image = read_file(entry->files() / kImageFile);

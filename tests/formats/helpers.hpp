@@ -2,15 +2,13 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
 #include <initializer_list>
 #include <string>
 #include <string_view>
 
 #include "core/error.hpp"
 #include "core/reference.hpp"
+#include "support/temporary_directory.hpp"
 #include "support/vectors.hpp"
 
 namespace bitkiln::testing {
@@ -50,27 +48,5 @@ inline Tensor filled(DType dtype, const Shape& shape, uint64_t bits) {
   }
   return tensor;
 }
-
-class TemporaryDirectory {
- public:
-  TemporaryDirectory() {
-    std::string name = ::testing::TempDir() + "bitkiln-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) fail("cannot create {}", name);
-    path_ = name;
-  }
-  TemporaryDirectory(const TemporaryDirectory&) = delete;
-  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
-  ~TemporaryDirectory() { std::filesystem::remove_all(path_); }
-
-  const std::filesystem::path& path() const { return path_; }
-
-  void write(const std::string& name, std::string_view content) const {
-    std::filesystem::create_directories((path_ / name).parent_path());
-    std::ofstream(path_ / name, std::ios::binary) << content;
-  }
-
- private:
-  std::filesystem::path path_;
-};
 
 }  // namespace bitkiln::testing

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "jit/store.hpp"
+#include "support/temporary_directory.hpp"
 
 namespace bitkiln::jit {
 
@@ -13,9 +14,6 @@ namespace bitkiln::jit {
 class WithCache : public ::testing::Test {
  protected:
   void SetUp() override {
-    std::string name = fs::temp_directory_path() / "bitkiln-test-XXXXXX";
-    ASSERT_NE(::mkdtemp(name.data()), nullptr);
-    directory_ = name;
     set("BITKILN_CACHE_DIR", cache());
     for (const char* variable :
          {"BITKILN_CACHE_ONLY", "BITKILN_CACHE_TRUST", "BITKILN_CACHE_MAX_SIZE", "BITKILN_LOG"}) {
@@ -27,12 +25,11 @@ class WithCache : public ::testing::Test {
     for (const auto& [name, value] : saved_) {
       value ? ::setenv(name.c_str(), value->c_str(), 1) : ::unsetenv(name.c_str());
     }
-    set_writable(directory_, true);
-    fs::remove_all(directory_);
+    set_writable(directory(), true);
   }
 
-  const fs::path& directory() const { return directory_; }
-  fs::path cache() const { return directory_ / "cache"; }
+  const fs::path& directory() const { return temporary_.path(); }
+  fs::path cache() const { return directory() / "cache"; }
 
   void set(const std::string& name, const std::string& value) {
     const char* old = std::getenv(name.c_str());
@@ -49,14 +46,14 @@ class WithCache : public ::testing::Test {
   // Every path in the directory, with the time of its last change.
   std::map<fs::path, fs::file_time_type> snapshot() const {
     std::map<fs::path, fs::file_time_type> times;
-    for (const auto& item : fs::recursive_directory_iterator(directory_)) {
+    for (const auto& item : fs::recursive_directory_iterator(directory())) {
       times[item.path()] = item.last_write_time();
     }
     return times;
   }
 
  private:
-  fs::path directory_;
+  testing::TemporaryDirectory temporary_;
   std::map<std::string, std::optional<std::string>> saved_;
 };
 
