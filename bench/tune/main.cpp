@@ -47,7 +47,8 @@ class Settings {
   std::map<std::string, std::string> values_{
       {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
       {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
-      {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"}};
+      {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"},
+      {"exl2", "0"},           {"exl3", "0"}};
 };
 
 struct Trial {
@@ -142,6 +143,20 @@ void time_waiting(std::vector<Case>& cases, const Stopwatch& stopwatch, int roun
   }
 }
 
+Weight weight_of(const Settings& settings, int k, int n) {
+  if (settings.number("exl2") != 0)
+    return testing::random_mixed_weight({{k / 8, 5, 16}, {k - k / 8, 4, 8}}, n);
+  const testing::IntegerWeightSpec spec{k, n, settings.number("bits"), settings.number("group"),
+                                        settings.number("zeros") == 0};
+  if (settings.number("exl3") != 0) {
+    Weight weight = testing::random_weight_of(Element::kTrellis3Inst, {k, n, spec.bits, k});
+    weight.scale = {};
+    return weight;
+  }
+  return settings.number("fp8") != 0 ? testing::random_weight_of(Element::kE4M3, spec)
+                                     : testing::random_weight(spec);
+}
+
 void tune(const Settings& settings) {
   const Stopwatch stopwatch;
   const std::vector<int> sizes = settings.numbers("shapes");
@@ -149,14 +164,11 @@ void tune(const Settings& settings) {
   std::deque<TrialLayer> layers;
   std::vector<Case> cases;
   for (size_t i = 0; i + 1 < sizes.size(); i += 2) {
-    const testing::IntegerWeightSpec spec{sizes[i], sizes[i + 1], settings.number("bits"),
-                                          settings.number("group"), settings.number("zeros") == 0};
-    const TrialLayer& layer = layers.emplace_back(
-        settings.number("fp8") != 0 ? testing::random_weight_of(Element::kE4M3, spec)
-                                    : testing::random_weight(spec),
-        Use{settings.number("bf16") != 0 ? DType::kBF16 : DType::kF16,
-            settings.number("portable") != 0, settings.number("bytes") != 0,
-            std::ranges::max(all_rows)});
+    const TrialLayer& layer =
+        layers.emplace_back(weight_of(settings, sizes[i], sizes[i + 1]),
+                            Use{settings.number("bf16") != 0 ? DType::kBF16 : DType::kF16,
+                                settings.number("portable") != 0, settings.number("bytes") != 0,
+                                std::ranges::max(all_rows)});
     for (const int rows : all_rows) {
       std::vector<Plan> plans = cuda::candidate_plans(layer.problem(), rows);
       std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {

@@ -6,13 +6,13 @@
 #include <nlohmann/json.hpp>
 
 #include "api/boundary.hpp"
+#include "core/settings.hpp"
 #include "cuda/device.hpp"
 #include "jit/builder/build.hpp"
 #include "jit/builder/default_flags.hpp"
 #include "jit/builder/process.hpp"
 #include "jit/builder/toolchain.hpp"
 #include "jit/builder/tree.hpp"
-#include "jit/settings.hpp"
 
 namespace bitkiln::api {
 namespace {
@@ -110,7 +110,7 @@ Json tend_cache(const std::string& action, const Json& request) {
   // Looking at a cache and emptying it loads no code, so it need not be a trusted one.
   const jit::Store store = jit::Store::unchecked(root_of(request));
   const std::string size = request.value("max_size", "");
-  const int64_t cap = size.empty() ? jit::Store::size_cap() : jit::parse_size(size, "--max-size");
+  const int64_t cap = size.empty() ? jit::Store::size_cap() : parse_size(size, "--max-size");
   Json report = {{"root", store.root().string()}, {"max_bytes", cap}};
   if (action == "verify") report["damaged"] = json_of(store.damaged());
   if (action == "prune") report["removed"] = json_of(store.prune(cap));
@@ -120,9 +120,11 @@ Json tend_cache(const std::string& action, const Json& request) {
 }
 
 Json answer(const std::string& question, const Json& request) {
-  if (question == "flag") return jit::flag_variable(request.get<std::string>().c_str());
+  if (question == "flag") return flag_variable(request.get<std::string>().c_str());
   if (question == "cache_root") return root_of(request).string();
   if (question == "cache") return tend_cache(request.at("action"), request);
+  if (question == "cache_is_writable") return jit::Store().try_draft().has_value();
+  if (question == "compiler") return jit::find_host_compiler().require();
   if (question == "cflags") return jit::default_cflags(flag_options_of(request));
   if (question == "cuda_cflags") return jit::default_cuda_cflags(flag_options_of(request));
   if (question == "arch_flags") return jit::cuda_arch_flags(gpus_of(request));

@@ -10,6 +10,7 @@ bitkiln_component(core
     ragged_blocks.cpp
     reference.cpp
     reference_decoder.cpp
+    settings.cpp
     tensor.cpp
     text.cpp
     threads.cpp

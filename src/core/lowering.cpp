@@ -31,8 +31,10 @@ ScalePlan plan_scales(const Weight& weight) {
   if (!scale || scale.divides) return {ScaleKind::kF32};
   const bool whole = scale.channel_block == 1 && scale.values.dim(1) == weight.groups;
   if (scale.values.dtype() == DType::kU8) {
-    const bool one_factor_per_group = outer && outer.values.dim(0) == 1 && !outer.divides;
-    if (one_factor_per_group && weight.rounding == Rounding::kHalf) {
+    const bool one_factor_per_group =
+        outer && outer.values.dim(0) == 1 && outer.values.dtype() == DType::kF16 && !outer.divides;
+    if (one_factor_per_group && weight.rounding == Rounding::kHalf && !weight.zero_points &&
+        weight.codes.element == Element::kInteger) {
       return {ScaleKind::kSquared, true, whole};
     }
     return {ScaleKind::kF32};

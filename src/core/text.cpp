@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "core/settings.hpp"
+
 namespace bitkiln {
 
 std::string text_from_arguments(fmt::string_view pattern, fmt::format_args arguments) {
@@ -17,8 +19,7 @@ std::string environment(const char* name) {
 }
 
 void log(std::string_view line) {
-  const std::string setting = environment("BITKILN_LOG");
-  if (!setting.empty() && setting != "0") warn(line);
+  if (flag_variable("BITKILN_LOG")) warn(line);
 }
 
 void warn(std::string_view line) { std::fputs(text("bitkiln: {}\n", line).c_str(), stderr); }

@@ -18,7 +18,7 @@ std::string text(fmt::format_string<Args...> pattern, Args&&... args) {
 // The variable's value, or an empty string if it is unset.
 std::string environment(const char* name);
 
-// Writes one line to stderr if BITKILN_LOG is set to anything but 0.
+// Writes one line to stderr if BITKILN_LOG is on.
 void log(std::string_view line);
 
 // Writes one line to stderr.

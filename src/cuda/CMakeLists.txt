@@ -3,12 +3,18 @@ set(device_code
   cuda/kernels/accumulate.cuh
   cuda/kernels/accumulate_bytes.cuh
   cuda/kernels/accumulator.cuh
+  cuda/kernels/codes.cuh
   cuda/kernels/config.hpp
   cuda/kernels/decode.cuh
   cuda/kernels/decode_bytes.cuh
+  cuda/kernels/feed_weights.cuh
+  cuda/kernels/feed_x.cuh
   cuda/kernels/foreign.cuh
+  cuda/kernels/foreign_codes.hpp
+  cuda/kernels/foreign_expansion.hpp
   cuda/kernels/foreign_jobs.hpp
   cuda/kernels/foreign_matrix.hpp
+  cuda/kernels/foreign_tables.hpp
   cuda/kernels/gather.cuh
   cuda/kernels/hadamard.cuh
   cuda/kernels/multiply.cuh
@@ -59,6 +65,7 @@ bitkiln_component(cuda
     kernel.cpp
     kernel_source.cpp
     multiply.cpp
+    normalizers.cpp
     operators.cpp
     packing.cpp
     plan.cpp

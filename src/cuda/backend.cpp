@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "core/error.hpp"
+#include "core/settings.hpp"
 #include "cuda/program.hpp"
 #include "cuda/rounding.hpp"
 
@@ -15,10 +16,7 @@ namespace {
 constexpr int kOldestWithFp8 = 89;
 
 // Read at each call, so that one process can compare.
-bool portable_is_forced() {
-  const std::string setting = environment("BITKILN_CUDA_PORTABLE");
-  return !setting.empty() && setting != "0";
-}
+bool portable_is_forced() { return flag_variable("BITKILN_CUDA_PORTABLE"); }
 
 Real activation_type(DType dtype) {
   if (dtype != DType::kF16 && dtype != DType::kBF16) {

@@ -65,8 +65,6 @@ class Candidates {
   std::vector<Plan> plans;
 
  private:
-  bool teams_may_alternate() const { return problem_.format.segments.size() == 1; }
-
   void add_teams_of_warps(KernelShape shape) {
     // As few waves as the warps allow, or else full teams of a usual size.
     const int places =
@@ -82,15 +80,16 @@ class Candidates {
         shape.teams = shape.stage_blocks = teams;
         add(shape);
         shape.stage_blocks = teams / 2;
-        if (teams % 2 == 0 && teams_may_alternate()) add(shape);
+        if (teams % 2 == 0) add(shape);
       }
     }
   }
 
   void add_teams_of_warpgroups(KernelShape shape) {
-    for (shape.teams = 1; shape.teams <= (teams_may_alternate() ? 2 : 1); ++shape.teams) {
+    for (shape.teams = 1; shape.teams <= 2; ++shape.teams) {
       for (shape.team_warps = 4; shape.team_warps <= kMostMathWarps; shape.team_warps += 4) {
         KernelShape sized = shape;
+        sized.scaling = scaling_for(problem_, sized);
         if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
         sized.stages_outputs = sized.persistent() && sized.rows >= 96;
         if (add(sized) || !sized.stages_outputs) continue;
@@ -120,13 +119,15 @@ Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
   if (shape.byte_operands) return Scaling::kSums;
   const RecordFormat& first = problem.format.segments.front();
   if (problem.batch_invariant || first.ragged() || first.has_offsets) return Scaling::kWeights;
-  const auto has_few_sums = [&](const RecordFormat& format) {
-    return shape.rows <= 16 && shape.row_groups() * format.units() <= 4;
+  const auto is_cheaper_on_sums = [&](const RecordFormat& format) {
+    const int sums = shape.row_groups() * format.units();
+    const bool wgmma = shape.engine == Engine::kWarpgroups;
+    if (!wgmma && shape.rows <= 16 && sums <= 4) return true;
+    // Where folding is impossible, the alternative is a multiplication for every pair of weights.
+    return shape.on_hopper() && !shape.routed && format.has_unit_scales() && !format.can_fold() &&
+           sums <= 8 && (!wgmma || format.units() == 1);
   };
-  if (shape.engine != Engine::kWarpgroups &&
-      std::ranges::all_of(problem.format.segments, has_few_sums)) {
-    return Scaling::kSums;
-  }
+  if (std::ranges::all_of(problem.format.segments, is_cheaper_on_sums)) return Scaling::kSums;
   // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
   const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
   return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)

@@ -31,7 +31,10 @@ constexpr double kPowerPerRow = 0.0931;
 constexpr double kWgmmaLatency = 87.5;
 constexpr double kWgmmaLatencyPerBatch = 29.6;
 constexpr double kWgmmaLatencyPerInstruction = 0.31;
+constexpr double kWgmmaLatencyPerScaledRow = 0.5;
 constexpr double kMmaLatency = 192;
+constexpr double kMmaLatencyPerInstruction = 1;
+constexpr double kHiddenInstructions = 10.5;  // of a step, which kMmaLatency includes
 constexpr double kMmaLatencyPerRowGroup = 0.712;
 
 // For one block of a tile.
@@ -59,7 +62,8 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
   if (format.rounds_to_int8) return codes + 16;
   if (format.scales == ScaleKind::kNone) return codes;
   const int per_unit = (shape.scaling == Scaling::kSums ? 2 + 4 * shape.row_groups() : 6) +
-                       (format.has_zero_points ? 2 : 0) + (format.ragged() ? 6 : 0);
+                       (format.has_zero_points ? 2 : 0) +
+                       (format.scales == ScaleKind::kSquared ? 4 : 0) + (format.ragged() ? 6 : 0);
   return codes + (shape.scaling == Scaling::kWeights ? 4 : 0) +
          static_cast<double>(format.lane_units() * per_unit) / kBlockSteps;
 }
@@ -74,20 +78,24 @@ struct TileCost {
 
 TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips) {
   const bool wgmma = shape.engine == Engine::kWarpgroups;
-  const double instructions = decode_instructions(problem.format.segments.front(), shape);
+  const double instructions = decode_instructions(problem.format.segments.back(), shape);
   const int busy_warps = aligned(pieces(strips, shape.warp_strips), wgmma ? 4 : 1);
   const int steps = kBlockSteps * shape.warp_strips;
   const int groups = shape.row_groups();
 
+  const bool scales_sums = shape.scaling == Scaling::kSums && !shape.byte_operands;
   const double width = shape.block_lines() / 2.0;
   const double step = wgmma
                           ? width * shape.rows * kWgmmaPerRow + instructions * kWgmmaPerInstruction
                           : width * groups * kMmaPerRowGroup + instructions * kMmaPerInstruction;
   const double schedulers = pieces(busy_warps * shape.teams, 4) * steps * step;
-  const double latency = wgmma
-                             ? kWgmmaLatency + steps * instructions * kWgmmaLatencyPerInstruction +
-                                   kWgmmaLatencyPerBatch * kBlockSteps / shape.batch_steps
-                             : kMmaLatency + steps * groups * kMmaLatencyPerRowGroup;
+  const double latency =
+      wgmma ? kWgmmaLatency + steps * instructions * kWgmmaLatencyPerInstruction +
+                  kWgmmaLatencyPerBatch * kBlockSteps / shape.batch_steps +
+                  (scales_sums ? shape.warp_strips * shape.rows * kWgmmaLatencyPerScaledRow : 0)
+            : kMmaLatency + steps * (groups * kMmaLatencyPerRowGroup +
+                                     std::max(0.0, instructions - kHiddenInstructions) *
+                                         kMmaLatencyPerInstruction);
   const double shared_reads =
       wgmma ? 0 : busy_warps * shape.teams * groups * kSharedReadPerRowGroup;
   const double block_kib =

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/settings.hpp"
 #include "cuda/driver.hpp"
 
 namespace bitkiln::cuda {
@@ -71,7 +72,7 @@ void check_supported(const Device& device) {
   }
 }
 
-bool kernels_may_overlap() { return environment("BITKILN_PDL") != "0"; }
+bool kernels_may_overlap() { return flag_variable("BITKILN_PDL", true); }
 
 std::vector<Device> usual_devices(const std::string& arch) {
   constexpr int kKiB = 1024;

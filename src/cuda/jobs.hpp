@@ -11,6 +11,7 @@
 
 #define BITKILN_INLINE inline
 #define BITKILN_UNROLL
+#define BITKILN_ROLLED
 
 #include "cuda/kernels/foreign_jobs.hpp"
 #include "cuda/kernels/trellis_search.hpp"

@@ -25,7 +25,7 @@ int extra_registers(const RecordFormat& format) {
   const int tables = pieces(format.lane_table_bytes(format.scale_bits() + format.zero_bits()), 4);
   const int history = is_trellis(format.element) ? format.lane_words() + 4 : 0;
   const int constants = format.can_fold() || format.scales == ScaleKind::kNone ? 0 : 3;
-  const int factors = format.scales == ScaleKind::kSquared ? 4 + format.lane_units() : 0;
+  const int factors = format.scales == ScaleKind::kSquared ? 2 + format.lane_units() : 0;
   const int straddling = format.bits > 4 && format.bits < 8 ? 3 : 0;
   return std::max(0, format.lane_words() + history + tables - 9) + constants + factors + straddling;
 }
@@ -45,7 +45,8 @@ int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
   }
   const bool scales_sums = shape.scaling == Scaling::kSums && format.scales != ScaleKind::kNone;
   const int per_unit = scales_sums ? 4 * shape.row_groups() : 2;
-  const int per_strip = per_unit * (format.lane_units() - 1) +
+  const bool one_more_in_flight = scales_sums && shape.rows > 16 && format.lane_units() > 1;
+  const int per_strip = per_unit * (format.lane_units() - (one_more_in_flight ? 0 : 1)) +
                         (is_trellis(format.element) ? 6 : 0) +
                         (shape.scaling == Scaling::kFolded ? 2 : 0);
   return shape.warp_strips * per_strip;

@@ -1,6 +1,6 @@
 bitkiln_component(jit
   SOURCES
-    cache_root.cpp file_lock.cpp files.cpp manifest.cpp settings.cpp store.cpp
+    cache_root.cpp file_lock.cpp files.cpp manifest.cpp store.cpp
     nvrtc.cpp nvrtc_library.cpp
     builder/build.cpp builder/compile_commands.cpp builder/default_flags.cpp builder/flags.cpp
     builder/includes.cpp builder/inputs.cpp builder/jobs.cpp builder/plain_paths.cpp

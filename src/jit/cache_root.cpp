@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "core/error.hpp"
-#include "jit/settings.hpp"
+#include "core/settings.hpp"
 
 namespace bitkiln::jit {
 namespace {

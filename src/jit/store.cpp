@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "core/error.hpp"
-#include "jit/settings.hpp"
+#include "core/settings.hpp"
 
 namespace bitkiln::jit {
 namespace {

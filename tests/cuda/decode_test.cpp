@@ -199,11 +199,13 @@ TEST(Decoder, ScalesOfOneByteOrLess) {
   weight.scale.values = testing::random_bytes(DType::kE8M0, {16, 8}, 100, 110);
   expect_decodes<RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE8M0}>(weight);
 
-  Weight squared = random_weight({128, 16, 5, 32});
-  squared.scale.values = testing::random_bytes(DType::kU8, {16, 4}, 0, 15);
-  squared.outer_scale = {testing::random_normal(DType::kF16, {1, 4}), 16};
-  squared.rounding = Rounding::kHalf;
-  expect_decodes<RecordFormat{Element::kInteger, 5, 32, 16, ScaleKind::kSquared}>(squared);
+  []<int... kBits>(std::integer_sequence<int, kBits...>) {
+    (expect_decodes<RecordFormat{Element::kInteger, kBits, 32, 1 << (kBits - 1),
+                                 ScaleKind::kSquared}>(
+         testing::random_mixed_weight({{128, kBits, 1 << (kBits - 1)}}, 16)),
+     ...);
+  }
+  (std::integer_sequence<int, 2, 3, 4, 5, 6, 8>{});
 }
 
 template <RecordFormat kFormat>

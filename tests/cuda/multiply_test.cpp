@@ -56,6 +56,14 @@ TEST_P(OnGpu, WideAndDeepLayers) {
   expect_matches_on_gpu(random_weight({10944, 2048, 4, 64, false}), {1, 33});
 }
 
+// Teams take turns across runs whose numbers of blocks they do not divide.
+TEST_P(OnGpu, RunsOfSeveralWidths) {
+  expect_matches_on_gpu(random_mixed_weight({{96, 8, 128}, {640, 6, 32}, {3328, 3, 4}}, 4096),
+                        {1, 8, 16, 32, 64, 300});
+  expect_matches_on_gpu(random_mixed_weight({{1408, 5, 16}, {5760, 4, 8}, {128, 2, 2}}, 1024),
+                        {1, 16, 48, 128});
+}
+
 TEST_P(OnGpu, TrellisesInTallTiles) {
   Weight weight = random_weight_of(Element::kTrellisMcg, {512, 4096, 3, 512});
   weight.scale = {};

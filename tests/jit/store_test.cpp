@@ -4,7 +4,7 @@
 
 #include "cache_fixture.hpp"
 #include "core/error.hpp"
-#include "jit/settings.hpp"
+#include "core/settings.hpp"
 
 namespace bitkiln::jit {
 namespace {

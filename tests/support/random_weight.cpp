@@ -64,6 +64,25 @@ Weight random_weight_of(Element element, const IntegerWeightSpec& spec) {
   return weight;
 }
 
+Weight random_mixed_weight(const std::vector<CodeRun>& runs, int64_t out_features) {
+  int64_t columns = 0;
+  for (const CodeRun& run : runs) columns += run.columns;
+  Weight weight = random_weight({columns, out_features, 1, 32});
+  weight.codes.runs = runs;
+  weight.codes.words = Tensor::zeros(DType::kU32, {out_features, weight.codes.row_words()});
+  std::generate_n(weight.codes.words.mutable_data<uint32_t>(), weight.codes.words.size(),
+                  std::mt19937(5));
+  weight.scale.values = random_bytes(DType::kU8, {out_features, weight.groups}, 0, 15);
+  weight.outer_scale = {Tensor::zeros(DType::kF16, {1, weight.groups}), out_features};
+  for (int64_t i = 0; i < weight.groups; ++i) {
+    store_float(DType::kF16, weight.outer_scale.values.mutable_data(), i,
+                1e-5F * static_cast<float>(3 + i % 7));
+  }
+  weight.rounding = Rounding::kHalf;
+  validate(weight);
+  return weight;
+}
+
 Tensor random_bytes(DType dtype, Shape shape, int least, int most) {
   std::mt19937 random(3);
   Tensor tensor = Tensor::zeros(dtype, std::move(shape));

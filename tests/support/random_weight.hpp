@@ -25,6 +25,9 @@ Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed = 1);
 // The same with codes of another element, none of them NaN or infinite.
 Weight random_weight_of(Element element, const IntegerWeightSpec& spec);
 
+// As EXL2 has them: runs of these widths, with squared scales in groups of 32.
+Weight random_mixed_weight(const std::vector<CodeRun>& runs, int64_t out_features);
+
 // Uniform codes from `least` to `most`, for a type of one byte.
 Tensor random_bytes(DType dtype, Shape shape, int least, int most);
 

@@ -66,6 +66,24 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
   const RecordReader<kFormat> reader(warp);
   u32 operands[2][kBatch * kWarpStrips][4];
   XRing previous_x = warp.x;
+  constexpr bool kScalesSums = DecoderOf<kFormat, kScaling>::kScalesSums;
+  float block_sums[kWarpStrips][4 * kRowGroups] = {};
+  float scales[kWarpStrips][2] = {};
+  auto& sums = kScalesSums ? block_sums : warp.sums;
+  const auto finish = [&] {
+    await_wgmma_batches<0>();
+    BITKILN_UNROLL
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      BITKILN_UNROLL
+      for (int i = 0; i < 4 * kRowGroups; ++i) {
+        pin(sums[strip][i]);
+        if constexpr (kScalesSums) {
+          warp.sums[strip][i] += scales[strip][i / 2 % 2] * sums[strip][i];
+          pin(warp.sums[strip][i]);
+        }
+      }
+    }
+  };
   BITKILN_ROLLED
   for (; block < share.blocks; block += kShape.teams) {
     DecoderOf<kFormat, kScaling> decoders[kWarpStrips];
@@ -81,12 +99,22 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
         for (u32& pair : batch[i]) pin(pair);
       }
       if (first == 0) warp.await_x();
+      if (kScalesSums && first == 0) {
+        finish();
+        BITKILN_UNROLL
+        for (int i = 0; i < 2 * kWarpStrips; ++i)
+          scales[i / 2][i % 2] = decoders[i / 2].scale(0, i % 2);
+      }
       begin_wgmma_batch();
       BITKILN_UNROLL
       for (int i = 0; i < kBatch * kWarpStrips; ++i) {
         const int step = first + i / kWarpStrips;
         const int offset = step / 4 * kShape.rows * kLineBytes + step % 4 * 2 * kStepSlots;
-        warpgroup_mma(warp.sums[i % kWarpStrips], batch[i], x + (offset >> 4));
+        if (kScalesSums && step == 0) {
+          warpgroup_mma<false>(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
+        } else {
+          warpgroup_mma(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
+        }
       }
       commit_wgmma_batch();
       if (first + kBatch == kBlockSteps) warp.weights.release();
@@ -96,13 +124,8 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
     previous_x = warp.x;
     warp.advance();
   }
-  await_wgmma_batches<0>();
+  finish();
   previous_x.release(block >= kShape.teams);
-  BITKILN_UNROLL
-  for (auto& strip : warp.sums) {
-    BITKILN_UNROLL
-    for (float& sum : strip) pin(sum);
-  }
 }
 
 }  // namespace bitkiln::cuda

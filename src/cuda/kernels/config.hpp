@@ -77,7 +77,8 @@ struct KernelShape {
   constexpr int needed_registers() const {
     const int sums = 4 * warp_fragments();
     if (byte_operands) return sums + (engine == Engine::kWarpgroups ? 4 : 12) * row_groups() + 32;
-    if (engine == Engine::kWarpgroups) return sums + warp_strips * (8 * batch_steps + 12) + 24;
+    if (engine == Engine::kWarpgroups)
+      return sums * (scaling == Scaling::kSums ? 2 : 1) + warp_strips * (8 * batch_steps + 12) + 24;
     return sums * (scaling == Scaling::kSums ? 2 : 1) + 4 * row_groups() + 12 * warp_strips + 28;
   }
   constexpr int threads() const {

@@ -92,42 +92,64 @@ BITKILN_INLINE u32 zero_point_at(const ForeignTable& zeros, int bits, int group,
                   zeros.evens_first ? place_with_evens_first(bits, index) : index);
 }
 
-BITKILN_INLINE u32 code_in_records(const RecordFormat& record, const ForeignMatrix& matrix, u32 k,
-                                   u32 n) {
+// In every order, each bit of k and of n moves a code by a fixed distance.
+struct CodePlace {
+  i64 word;
+  int shift;
+};
+
+constexpr CodePlace place_of_field(i64 first_word, int bits, u64 index) {
+  return {first_word + static_cast<i64>(index / (32 / bits)),
+          static_cast<int>(index % (32 / bits) * bits)};
+}
+
+constexpr CodePlace place_in_records(const RecordFormat& record, const ForeignMatrix& matrix, u32 k,
+                                     u32 n) {
   const int lane = n % 8 * 4 + k % 8 / 2;
   const int pair = k % kBlockSlots / 8 * 2 + n / 8 % 2;
   const i64 index = i64{k / kBlockSlots} * matrix.strips() + n / kStripChannels;
   const i64 byte = index * record.code_bytes() + record.word_offset(lane, pair * record.bits / 16);
-  return matrix.words[byte / 4] >> (k % 2 * 16 + pair * record.bits % 16) &
-         ((1U << record.bits) - 1);
+  return {byte / 4, static_cast<int>(k % 2 * 16 + pair * record.bits % 16)};
 }
 
 // For integer codes of 4 or 8 bits.
-BITKILN_INLINE u32 code_at(const ForeignFormat& format, const ForeignMatrix& matrix, u32 k, u32 n) {
+constexpr CodePlace place_of_code(const ForeignFormat& format, const ForeignMatrix& matrix, u32 k,
+                                  u32 n) {
   const int bits = format.record.bits;
   const u32 fields = 32 / bits;
   switch (format.order) {
     case CodeOrder::kAlongColumns:
-      return field_at(matrix.words + k / fields * matrix.word_stride + n * matrix.channel_stride,
-                      bits, k % fields);
+      return place_of_field(k / fields * matrix.word_stride + n * matrix.channel_stride, bits,
+                            k % fields);
     case CodeOrder::kAwq:
-      return field_at(matrix.words + i64{k} * (matrix.channels / fields), bits,
-                      place_with_evens_first(bits, n));
+      return place_of_field(i64{k} * (matrix.channels / fields), bits,
+                            place_with_evens_first(bits, n));
     case CodeOrder::kAwqFast:
-      return field_at(matrix.words + i64{n / 4} * (matrix.columns / 2) + k / 64 * 32, 4,
-                      n % 4 * 64 + k / 32 % 2 * 32 + k % 8 * 4 + k % 32 / 8);
+      return place_of_field(i64{n / 4} * (matrix.columns / 2) + k / 64 * 32, 4,
+                            n % 4 * 64 + k / 32 % 2 * 32 + k % 8 * 4 + k % 32 / 8);
     case CodeOrder::kQqq:
     case CodeOrder::kQqqSigned: {
-      const u32* word = matrix.words + i64{k / 16} * 2 * matrix.channels + n / 64 * 128 +
-                        n % 8 * 16 + k % 16 / 4 * 4 + n % 64 / 16;
       const u32 lower = n / 8 % 2;
-      if (format.order == CodeOrder::kQqqSigned)
-        return field_at(word, 4, k % 4 * 2 + 1 - lower) ^ 8;
-      return field_at(word, 4, place_with_evens_first(4, k % 4 + 4 * lower));
+      return place_of_field(i64{k / 16} * 2 * matrix.channels + n / 64 * 128 + n % 8 * 16 +
+                                k % 16 / 4 * 4 + n % 64 / 16,
+                            4,
+                            format.order == CodeOrder::kQqqSigned
+                                ? k % 4 * 2 + 1 - lower
+                                : place_with_evens_first(4, k % 4 + 4 * lower));
     }
     default:
-      return code_in_records(format.record, matrix, k, n);
+      return place_in_records(format.record, matrix, k, n);
   }
+}
+
+BITKILN_INLINE u32 code_at(const ForeignFormat& format, const ForeignMatrix& matrix,
+                           const CodePlace& place) {
+  const u32 field = matrix.words[place.word] >> place.shift & ((1U << format.record.bits) - 1);
+  return format.order == CodeOrder::kQqqSigned ? field ^ 8 : field;
+}
+
+BITKILN_INLINE u32 code_at(const ForeignFormat& format, const ForeignMatrix& matrix, u32 k, u32 n) {
+  return code_at(format, matrix, place_of_code(format, matrix, k, n));
 }
 
 BITKILN_INLINE const u32* trellis_tile(const ForeignMatrix& matrix, int bits, int step, int strip) {

@@ -2,6 +2,8 @@
 
 #include "cuda/kernels/accumulate.cuh"
 #include "cuda/kernels/accumulate_bytes.cuh"
+#include "cuda/kernels/feed_weights.cuh"
+#include "cuda/kernels/feed_x.cuh"
 #include "cuda/kernels/reduce.cuh"
 
 // y = x · Wᵀ on tensor cores. The weights are the A operand, decoded in registers, and rows of x
@@ -58,12 +60,13 @@ BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
   }
 }
 
-// Adds this warp's team's blocks of `share` to its sums.
+// Adds this warp's team's blocks of `share` to its sums, from `block` on. That then becomes its
+// first block of the next share, which starts a stage of its own.
 template <Scaling kScaling, int kIndex>
-BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<kIndex>& share) {
+BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<kIndex>& share,
+                               int& block) {
   constexpr bool kWarpgroups = kShape.engine == Engine::kWarpgroups;
   const int first_warp = kWarpgroups ? warp.seat.warp / 4 * 4 : warp.seat.warp;
-  int block = warp.seat.team;
   if (first_warp * kWarpStrips < tile.strips) {
     if constexpr (kShape.byte_operands) {
       accumulate_bytes(warp, share, block);
@@ -75,14 +78,15 @@ BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<
   }
   BITKILN_ROLLED
   for (; block - warp.block_in_stage() < share.blocks; block += kShape.teams) warp.pass();
+  block = kStageStride == 1 ? warp.seat.team : block - aligned(share.blocks, kShape.stage_blocks);
 }
 
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
     const float* normalizer = tile.own(call, call.normalizers) + channel;
-    warp.normalizers[strip][row] = !FirstDecoder::kScalesWeights ? 1
-                                   : kTablesApart                ? *normalizer
-                                                                 : __ldg(normalizer);
+    warp.normalizers[strip][row] = !FirstDecoder::kNormalizes ? 1
+                                   : kTablesApart             ? *normalizer
+                                                              : __ldg(normalizer);
   });
   if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
     for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
@@ -102,9 +106,10 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
   const auto multiply = [&] {
     BITKILN_UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
+    int block = warp.seat.team;
     for_each_share(call, tile, [&](const auto& share) {
-      refuses ? accumulate<kOtherwise>(warp, tile, share)
-              : accumulate<kShape.scaling>(warp, tile, share);
+      refuses ? accumulate<kOtherwise>(warp, tile, share, block)
+              : accumulate<kShape.scaling>(warp, tile, share, block);
     });
     if constexpr (kShape.byte_operands) apply_row_factors(call, tile, warp);
   };

@@ -93,11 +93,13 @@ struct RecordFormat {
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
   constexpr int marks_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
 
+  // Those of a format that rounds to int8 are part of decoding instead.
+  constexpr bool has_unit_scales() const { return scales != ScaleKind::kNone && !rounds_to_int8; }
+
   // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
   constexpr bool can_fold() const {
-    return element == Element::kInteger && zero_bits() == 0 && !rounds_to_int8 &&
-           (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kNone &&
-           scales != ScaleKind::kSquared;
+    return element == Element::kInteger && zero_bits() == 0 && has_unit_scales() &&
+           (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kSquared;
   }
 
   // NVFP4's scales times 2^-9 are below 1, and every product with a code is exact.

@@ -8,8 +8,8 @@
 #include <limits>
 #include <thread>
 
+#include "core/settings.hpp"
 #include "jit/builder/words.hpp"
-#include "jit/settings.hpp"
 
 namespace bitkiln::jit {
 namespace {

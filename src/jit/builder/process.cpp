@@ -11,7 +11,7 @@
 #include <csignal>
 #include <thread>
 
-#include "jit/settings.hpp"
+#include "core/settings.hpp"
 
 namespace bitkiln::jit {
 namespace {

@@ -1,4 +1,4 @@
-#include "jit/settings.hpp"
+#include "core/settings.hpp"
 
 #include <algorithm>
 #include <cctype>
@@ -8,7 +8,7 @@
 
 #include "core/error.hpp"
 
-namespace bitkiln::jit {
+namespace bitkiln {
 namespace {
 
 std::string lower_without_spaces(std::string_view value) {
@@ -29,9 +29,13 @@ double take_number(std::string& value) {
 
 }  // namespace
 
-bool flag_variable(const char* name) {
+bool flag_variable(const char* name, bool otherwise) {
   const std::string value = lower_without_spaces(environment(name));
-  return value == "1" || value == "true" || value == "yes" || value == "on" || value == "y";
+  const auto is_any = [&](std::initializer_list<std::string_view> words) {
+    return std::ranges::find(words, value) != words.end();
+  };
+  return otherwise ? !is_any({"0", "false", "no", "off", "n"})
+                   : is_any({"1", "true", "yes", "on", "y"});
 }
 
 double number_variable(const char* name, double otherwise) {
@@ -58,4 +62,4 @@ int64_t parse_size(std::string_view size, std::string_view origin) {
   return static_cast<int64_t>(std::min(bytes, 0x1p62));
 }
 
-}  // namespace bitkiln::jit
+}  // namespace bitkiln
