@@ -12,7 +12,7 @@ import torch
 from bitkiln._errors import Error
 from bitkiln._machine import offer_nvrtc_of_wheels
 from bitkiln._native import function
-from bitkiln._views import DEVICE_TYPES, dtype_code
+from bitkiln._views import DEVICE_TYPES, dtype_code, host_tensor
 from bitkiln._weight import Weight
 
 ACTIVATIONS = ("exact", "int8", "fp8")
@@ -92,7 +92,7 @@ class Layout:
 
     def pack(self, weight: Weight) -> torch.Tensor:
         """The packed bytes, in host memory."""
-        packed = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        packed = host_tensor([self.nbytes], torch.uint8)
         _pack(self.id, weight, packed.data_ptr(), packed.nbytes)
         return packed
 

@@ -5,7 +5,7 @@ import torch
 
 from bitkiln._errors import Error
 from bitkiln._native import function
-from bitkiln._views import View, host_view
+from bitkiln._views import View, host_tensor, host_view
 
 _pack = function(
     "bitkiln_pack_gptq", *[POINTER(View)] * 4, c_int32, c_int32, c_void_p, *[POINTER(View)] * 2
@@ -34,7 +34,7 @@ def pack_gptq(
             raise Error(f"{name} has shape {list(given[name].shape)}; expected a matrix")
     channels, columns = weight.shape
     shapes = ((columns * bits + 31) // 32, channels), (len(scales), (channels * bits + 31) // 32)
-    qweight, qzeros = (torch.empty(shape, dtype=torch.int32, device="cpu") for shape in shapes)
+    qweight, qzeros = (host_tensor(shape, torch.int32) for shape in shapes)
     outputs = host_view(qweight, "qweight"), host_view(qzeros, "qzeros")
     _pack(*inputs, bits, bool(planar), None, *outputs)
     return qweight.to(weight.device), qzeros.to(weight.device)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import TypeAlias
 
@@ -61,8 +62,15 @@ def host_view(tensor: torch.Tensor, name: str) -> View:
     return view
 
 
+def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    try:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    except RuntimeError as error:
+        raise Error(f"out of host memory for {list(shape)} of {dtype}") from error
+
+
 def copy_of(view: View) -> torch.Tensor:
-    tensor = torch.empty(view.shape[: view.ndim], dtype=_DTYPES[view.dtype], device="cpu")
+    tensor = host_tensor(view.shape[: view.ndim], _DTYPES[view.dtype])
     ctypes.memmove(tensor.data_ptr(), view.data, tensor.nbytes)
     return tensor
 

@@ -13,7 +13,7 @@ import torch
 
 from bitkiln._errors import Error, FormatError
 from bitkiln._native import Handle, function, library, to_c_text
-from bitkiln._views import View, copy_of, dtype_code, host_view
+from bitkiln._views import View, copy_of, dtype_code, host_tensor, host_view
 
 _Write = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _Visit = ctypes.CFUNCTYPE(None, c_char_p, POINTER(View))
@@ -117,7 +117,7 @@ class Weight(Handle):
         results: list[torch.Tensor] = []
 
         def keep(_context: int, data: int, size: int) -> None:
-            results.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+            results.append(host_tensor([size], torch.uint8))
             ctypes.memmove(results[0].data_ptr(), data, size)
 
         _save(self, _Write(keep), None)
@@ -128,8 +128,15 @@ class Weight(Handle):
     def as_gptq(self, bits: int, symmetric: bool) -> dict[str, torch.Tensor]:
         """The tensors of a weight that from_float() made with these settings."""
         tensors: dict[str, torch.Tensor] = {}
-        visit = _Visit(lambda name, view: tensors.update({name.decode(): copy_of(view.contents)}))
-        _gptq_tensors(self, bits, bool(symmetric), visit)
+        offered: list[str] = []
+
+        def keep(name: bytes, view: Any) -> None:
+            offered.append(name.decode())
+            tensors[offered[-1]] = copy_of(view.contents)
+
+        _gptq_tensors(self, bits, bool(symmetric), _Visit(keep))
+        if len(tensors) < len(offered):  # ctypes drops a callback's exception
+            raise Error("out of host memory for a GPTQ layer")
         return tensors
 
     def bias(self) -> torch.Tensor | None:
@@ -144,6 +151,6 @@ class Weight(Handle):
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         dtype_code(dtype)
-        dense = torch.empty(self.shape, dtype=dtype, device="cpu")
+        dense = host_tensor(self.shape, dtype)
         _dequantize(self, host_view(dense, "the dense weight"), None)
         return dense

@@ -1,6 +1,7 @@
 #include "torch/runtime.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <torch/csrc/stable/stableivalue_conversions.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -50,6 +51,11 @@ int32_t torch_dtype_of(DType dtype) {
   fail("the operators make no tensor of {}", name_of(dtype));
 }
 
+// OpenMP, in a forked child, waits for ever for the workers that its parent had.
+bool was_forked = false;
+[[maybe_unused]] const int kWatchesForks =
+    pthread_atfork(nullptr, nullptr, [] { was_forked = true; });
+
 class TorchThreads final : public Threads {
  public:
   int count() const override {
@@ -60,6 +66,7 @@ class TorchThreads final : public Threads {
 
   // torch splits a range evenly, so its threads draw the tasks from a counter instead.
   void run(int64_t tasks, Task task, const void* context) const override {
+    if (was_forked && count() > 1) return own_threads().run(tasks, task, context);
     struct Work {
       int64_t tasks;
       Task task;
