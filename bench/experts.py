@@ -11,7 +11,7 @@ import functools
 import torch
 
 import bitkiln
-from bitkiln.bench import checkpoints, gpu
+from bitkiln._bench import checkpoints, gpu
 
 EXPERTS, TOP_K, COPIES = 128, 8, 4
 
@@ -28,7 +28,7 @@ def report(k: int, n: int) -> None:
         assert (stacks[0](x, ids) - expected).abs().max() <= 1e-2 * expected.abs().max()
         flops = 2 * ids.numel() * k * n
         ours = gpu.microseconds_per_call([functools.partial(s, x, ids) for s in stacks], flops)
-        floor = gpu.read_floor([s.packed[: len(ids.unique())] for s in stacks])
+        floor = gpu.read_floor([s._packed[: len(ids.unique())] for s in stacks])
         ends = ids.flatten().bincount(minlength=EXPERTS).cumsum(0).int()
         rows = x.repeat_interleave(TOP_K, 0)
         grouped = functools.partial(torch._grouped_mm, rows, dense, ends)

@@ -14,8 +14,8 @@ from gptqmodel.nn_modules.qlinear.pack_block_ext import pack_block_cpu
 from gptqmodel.quantization.dtype import _load_floatx_cpu_ops
 
 import bitkiln
+from bitkiln._bench.tables import format_table
 from bitkiln._weight import Weight
-from bitkiln.bench.tables import format_table
 
 OUTPUTS, INPUTS = 14336, 4096
 THREADS = len(os.sched_getaffinity(0))

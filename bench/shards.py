@@ -19,9 +19,9 @@ import torch
 from safetensors.torch import save_file
 
 import bitkiln
+from bitkiln._bench import checkpoints, gpu
 from bitkiln._layout import Options
 from bitkiln._views import usable_device
-from bitkiln.bench import checkpoints, gpu
 
 RANKS = 8
 ROWS = (1, 16, 512)

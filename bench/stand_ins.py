@@ -20,8 +20,8 @@ import torch
 
 import bitkiln
 from bitkiln import extensions
-from bitkiln.bench import checkpoints, gpu
-from bitkiln.bench.tables import format_table
+from bitkiln._bench import checkpoints, gpu
+from bitkiln._bench.tables import format_table
 from bitkiln.integrations.gptqmodel import scalar_types
 
 Tensors = dict[str, torch.Tensor]

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from bitkiln import ops
-from bitkiln.bench import gpu
+from bitkiln._bench import gpu
 
 ROUNDS, GROUP = 8, 128
 BYTES_PER_MICROSECOND = 3.35e6  # the H100 SXM's rated bandwidth
@@ -48,7 +48,9 @@ def microseconds(transform: Transform, rows: int, k: int, overlap: bool = False)
 
 
 def main() -> None:
-    table = csv.DictReader((resources.files("bitkiln.bench") / "h100.csv").read_text().splitlines())
+    table = csv.DictReader(
+        (resources.files("bitkiln._bench") / "h100.csv").read_text().splitlines()
+    )
     peers = {(row["op"], row["K"], row["M"]): row["us"] for row in table}
     print(f"{torch.cuda.get_device_name()}, microseconds per call")
     print("op            K   rows   alone  overlapped  GPTQModel    copy  of bandwidth")

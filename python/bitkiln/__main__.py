@@ -1,5 +1,5 @@
 import sys
 
-from bitkiln.commands import main
+from bitkiln._commands import main
 
 sys.exit(main())

@@ -105,7 +105,7 @@ class Experts(PackedModule):
 
     def _weights(self) -> Iterator[Weight]:
         layout = self._layout
-        return (layout.unpack(row[: layout.nbytes]) for row in self.packed)
+        return (layout.unpack(row[: layout.nbytes]) for row in self._packed)
 
     def _packing(
         self, weights: Iterable[Weight], device_type: str, storage: torch.device
@@ -125,10 +125,10 @@ class Experts(PackedModule):
         y: torch.Tensor
         if needs_gradient(x, self.bias):
             y = DifferentiableExperts.apply(
-                x, ids, self.packed, self.bias, self._layout.id, settled
+                x, ids, self._packed, self.bias, self._layout.id, settled
             )
         else:
-            y = experts(x, ids, self.packed.to(x.device), self.bias, self._layout.id, settled)
+            y = experts(x, ids, self._packed.to(x.device), self.bias, self._layout.id, settled)
         return y
 
     def __setstate__(self, state: dict[str, Any]) -> None:

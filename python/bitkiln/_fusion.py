@@ -88,13 +88,13 @@ class FusedPart(Linear):
 
     @property
     def _device(self) -> torch.device:
-        return self._holder._offloaded_from or self._holder.packed.device
+        return self._holder._offloaded_from or self._holder._packed.device
 
     def _get_name(self) -> str:
         return "FusedLinear"
 
     def _whole(self) -> Weight:
-        return self._layout.unpack(self._holder.packed)
+        return self._layout.unpack(self._holder._packed)
 
     def _unpack(self) -> Weight:
         return self._whole().shard(0, self._first, self._first + self.out_features)

@@ -147,7 +147,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return Linear._of(weight, self._device, self._options, name, self._dtype, offload)
 
     def _unpack(self) -> Weight:
-        return self._layout.unpack(self.packed)
+        return self._layout.unpack(self._packed)
 
     def _state_keys(self) -> list[str]:
         return ["quantized_weight"]
@@ -165,13 +165,13 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def _packing_for(self, device_type: str) -> tuple[Layout, torch.Tensor]:
         """The layer's own packed tensor if it will do, else a new one."""
         if device_type == self._layout.device_type:
-            return self._layout, self.packed
+            return self._layout, self._packed
         return self._packing(self._weights(), device_type, torch.device("cpu"))
 
     def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         # The host's time per call bounds eager decoding, so the usual call avoids nn.Module's
         # attribute lookup and every further Python frame.
-        packed, layout = self._buffers["packed"], self._layout
+        packed, layout = self._buffers["_packed"], self._layout
         if (
             is_dynamo_compiling()
             or not hasattr(packed, WAS_READ)
@@ -189,7 +189,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def _run(self, x: torch.Tensor, bias: torch.Tensor | None, settled: bool) -> torch.Tensor:
         y: torch.Tensor
         if needs_gradient(x, bias):
-            y = DifferentiableLinear.apply(x, self.packed, bias, self._layout.id, settled)
+            y = DifferentiableLinear.apply(x, self._packed, bias, self._layout.id, settled)
         else:
-            y = linear(x, self.packed.to(x.device), bias, self._layout.id, settled)
+            y = linear(x, self._packed.to(x.device), bias, self._layout.id, settled)
         return y

@@ -45,7 +45,7 @@ class PackedModule(nn.Module):
 
     in_features: int
     out_features: int
-    packed: torch.Tensor
+    _packed: torch.Tensor
     bias: nn.Parameter | None
     _layout: Layout
     _options: Options
@@ -72,12 +72,12 @@ class PackedModule(nn.Module):
         """Compiles now what any number of rows will need; otherwise it is done on first use."""
         self._follow_packed_tensor()
         with naming(self._name):
-            self._layout.prepare(dtype, self._device, routed=self.packed.ndim == 2)
+            self._layout.prepare(dtype, self._device, routed=self._packed.ndim == 2)
 
     @property
     def nbytes(self) -> int:
         """All that the module holds, packed."""
-        return self.packed.nbytes + (0 if self.bias is None else self.bias.nbytes)
+        return self._packed.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
     # Making and moving.
 
@@ -87,12 +87,12 @@ class PackedModule(nn.Module):
         nn.Module.__init__(self)
         self._options, self._name, self._dtype = options, name, dtype
         self._offloaded_from, self._is_as_loaded = offload, True
-        self.register_buffer("packed", None, persistent=False)
+        self.register_buffer("_packed", None, persistent=False)
         self.register_parameter("bias", None)
 
     @property
     def _device(self) -> torch.device:
-        return self._offloaded_from or self.packed.device
+        return self._offloaded_from or self._packed.device
 
     def _pack(self, weights: Iterable[Weight], device: torch.device) -> None:
         storage = device if self._offloaded_from is None else torch.device("cpu")
@@ -103,7 +103,7 @@ class PackedModule(nn.Module):
         self._pack(self._weights(), device)
 
     def _hold(self, layout: Layout, packed: torch.Tensor) -> None:
-        self._layout, self.packed = layout, wait_for(packed)
+        self._layout, self._packed = layout, wait_for(packed)
         self.in_features, self.out_features = layout.in_features, layout.out_features
 
     def _set_bias(self, bias: torch.Tensor | None) -> None:
@@ -127,21 +127,21 @@ class PackedModule(nn.Module):
         if probe.device != self._device:
             self._move(probe.device if probe.is_meta else usable_device(probe.device))
         self._dtype = probe.dtype
-        packed, self._buffers["packed"] = self._buffers["packed"], None
+        packed, self._buffers["_packed"] = self._buffers["_packed"], None
         try:
             super()._apply(fn, recurse)
         finally:
-            self._buffers["packed"] = packed
+            self._buffers["_packed"] = packed
         if packed is not None and probe.is_cpu and probe.is_shared():
             packed.share_memory_()
         return self
 
     def _move(self, device: torch.device) -> None:
         self._offloaded_from = None
-        if self.packed.is_meta:  # to_empty(); unlike garbage, zeros index nothing out of bounds
-            self.packed = torch.zeros_like(self.packed, device=device)
+        if self._packed.is_meta:  # to_empty(); unlike garbage, zeros index nothing out of bounds
+            self._packed = torch.zeros_like(self._packed, device=device)
         elif device.type in (self._layout.device_type, "meta"):
-            self.packed = finished_copy(self.packed, device)
+            self._packed = finished_copy(self._packed, device)
         else:
             self._repack(device)
 
@@ -160,9 +160,9 @@ class PackedModule(nn.Module):
                 raise Error(f"x is a {type(x).__name__}, not a torch.Tensor")
             if x.device != self._device:
                 raise Error(f"x is on {x.device}, but the layer is on {self._device}")
-            y = run(self._autocast(x), *rest, hasattr(self.packed, WAS_READ))
+            y = run(self._autocast(x), *rest, hasattr(self._packed, WAS_READ))
         if self._offloaded_from is None and type(y) is torch.Tensor and y.numel() > 0:
-            setattr(self.packed, WAS_READ, True)
+            setattr(self._packed, WAS_READ, True)
         return y
 
     def _autocast(self, x: torch.Tensor) -> torch.Tensor:
@@ -215,20 +215,20 @@ class PackedModule(nn.Module):
         return weight
 
     def _load_weights(self, weights: Iterable[Weight]) -> None:
-        if self.packed.is_meta:
+        if self._packed.is_meta:
             self._is_as_loaded = False
             self._pack(weights, torch.device("cpu"))
             return
         with torch.inference_mode(False):
-            layout, packed = self._packing(weights, self._device.type, self.packed.device)
+            layout, packed = self._packing(weights, self._device.type, self._packed.device)
         if layout != self._layout:
             self._is_as_loaded = False
             self._hold(layout, packed)
-        elif not torch.equal(packed, self.packed):
+        elif not torch.equal(packed, self._packed):
             self._is_as_loaded = False
             # In place, as nn.Linear does it, so that captured graphs see the new weight.
-            wait_for(self.packed.copy_(packed))
-            vars(self.packed).pop(WAS_READ, None)
+            wait_for(self._packed.copy_(packed))
+            vars(self._packed).pop(WAS_READ, None)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._device.type == "meta":
@@ -262,7 +262,7 @@ class PackedModule(nn.Module):
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
-        if self.packed is not None and id(self.packed) not in memo:
-            memo[id(self.packed)] = finished_copy(self.packed, self.packed.device)
+        if self._packed is not None and id(self._packed) not in memo:
+            memo[id(self._packed)] = finished_copy(self._packed, self._packed.device)
         vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return twin

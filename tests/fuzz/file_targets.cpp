@@ -62,16 +62,19 @@ bool accepts_config(std::string_view bytes) {
 
 std::vector<std::string> directory_seeds() {
   const std::vector<std::string> shards = safetensors_seeds();
-  const std::string index =
-      R"({"metadata":{"total_size":46},"weight_map":{"m.weight":"a.safetensors",)"
-      R"("m.weight_scale":"a.safetensors","e.w_blocks":"b.safetensors","e.w_scales":"b.safetensors"}})";
-  const auto with = [&](std::string_view config, std::string_view modelopt) {
-    return text("{1}{0}{2}{0}{3}{0}{4}{0}{0}{5}", kFileSeparator, index, config, shards[0],
-                shards[1], modelopt);
+  const std::string dense =
+      safetensors_file(R"({"norm.weight":{"dtype":"F16","shape":[2],"data_offsets":[0,4]}})", 4);
+  const auto with = [&](bool experts, std::string_view config, std::string_view modelopt = "") {
+    const std::string index = text(
+        R"({{"weight_map":{{"{}":"a.safetensors","{}":"a.safetensors","{}":"b.safetensors"}}}})",
+        experts ? "e.w_blocks" : "m.weight", experts ? "e.w_scales" : "m.weight_scale",
+        "norm.weight");
+    return text("{1}{0}{2}{0}{3}{0}{4}{0}{0}{5}", kFileSeparator, index, config,
+                shards[experts ? 1 : 0], dense, modelopt);
   };
-  return {with(R"({"quantization_config":{"quant_method":"fp8"}})", ""),
-          with(R"({"text_config":{"quantization_config":{"quant_method":"fp8"}}})", ""),
-          with("{}", R"({"quantization":{"quant_algo":"FP8","exclude_modules":["lm_head*"]}})")};
+  return {with(true, R"({"quantization_config":{"quant_method":"mxfp4"}})"),
+          with(false, R"({"text_config":{"quantization_config":{"quant_method":"fp8"}}})"),
+          with(false, "{}", R"({"quantization":{"quant_algo":"FP8","exclude_modules":["lm_*"]}})")};
 }
 
 // The bytes are those of each of kFileNames in turn; an empty file is left out.

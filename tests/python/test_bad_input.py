@@ -122,7 +122,7 @@ def test_methods_refuse(layer):
 
 
 def test_a_packed_tensor_of_another_size(layer, device):
-    layer.packed = layer.packed[:-256]
+    layer._packed = layer._packed[:-256]
     with pytest.raises(bitkiln.Error, match="contiguous bytes"):
         layer(activations(1, 256, device=device))
 

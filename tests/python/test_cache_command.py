@@ -3,7 +3,7 @@ import json
 import sys
 
 from bitkiln import jit
-from bitkiln.commands import main
+from bitkiln._commands import main
 from jit_support import value_of
 
 pytest_plugins = ["jit_support"]

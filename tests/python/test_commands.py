@@ -6,7 +6,7 @@ import torch
 
 import bitkiln
 from bitkiln import _native
-from bitkiln.commands import main
+from bitkiln._commands import main
 from models import load_dense, write_dense, write_pair, write_tokenizer
 
 
@@ -57,13 +57,6 @@ def test_generate_fails_with_one_message(tmp_path, run, flags, message):
     status, out, err = run("generate", tmp_path, *flags)
     assert (status, out) == (1, "")
     assert message in err.splitlines()[-1]
-
-
-def test_doctor(run):
-    status, out, _ = run("doctor", "--json")
-    report = json.loads(out)
-    assert (status, report["cpu"]["status"]) == (0, "ok")
-    assert ("cuda:0" in report) == torch.cuda.is_available()
 
 
 def test_the_library_has_the_packages_version():

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import bitkiln
-from bitkiln.commands import _files, main
+from bitkiln._commands import _files, main
 from layers import relative_error
 from models import (
     assert_same_logits,
@@ -57,7 +57,7 @@ def test_the_commands_import_no_torch(tmp_path):
     write_dense(tmp_path / "dense")
     script = """
 import sys
-from bitkiln.commands import main
+from bitkiln._commands import main
 for words in "quantize dense small", "inspect small", "dequantize small again":
     assert main(words.split()) == 0
 assert "torch" not in sys.modules

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from bitkiln.bench import checkpoints, cpu
-from bitkiln.commands import main
+from bitkiln._bench import checkpoints, cpu
+from bitkiln._commands import main
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import logging
-import re
 import shutil
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,9 @@ import torch
 import bitkiln
 from bitkiln import jit
 from jit_support import output_of, unique_name
+from manual import examples
 
 pytest_plugins = ["jit_support"]
-
-MANUAL = Path(__file__).parents[2] / "docs/extensions.md"
 
 
 def never():
@@ -31,9 +29,8 @@ def is_cached(extension):
 
 
 def test_the_manuals_example_runs(project):
-    blocks = dict(reversed(re.findall(r"```(\w+)\n(.*?)```", MANUAL.read_text(), re.DOTALL)))
-    project.write("clip.cpp", blocks["cpp"])
-    script = project.write("clip.py", blocks["python"])
+    project.write("clip.cpp", examples("docs/extensions.md", "cpp")[0])
+    script = project.write("clip.py", examples("docs/extensions.md", "python")[0])
     process = project.start("import runpy, sys; runpy.run_path(sys.argv[1])", script)
     assert output_of(process) == "tensor([-1.0000,  0.5000,  1.0000])"
 

@@ -88,7 +88,7 @@ def test_every_method_gets_our_layer(name, device, no_builds):
     x = vector.x.to(device, torch.float16)
     assert torch.equal(layer(x), vector.stored.layer(device)(x))
     assert_matches(layer(x), vector.y)
-    assert sum(buffer.nbytes for buffer in layer.buffers()) == layer.layer.packed.nbytes
+    assert sum(buffer.nbytes for buffer in layer.buffers()) == layer.layer._packed.nbytes
     assert relative_error(layer.dequantize_weight().T, vector.stored.weight) < 2e-3
 
 

@@ -8,13 +8,13 @@ import shutil
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import bitkiln
 from bitkiln import jit
 from jit_support import value_of
+from manual import examples
 
 pytest_plugins = ["jit_support"]
 
@@ -158,10 +158,7 @@ def test_an_override_is_authoritative_and_a_local_directory_is_not(project, serv
 
 
 def test_the_manuals_cutlass_pin_checks_the_version(project):
-    manual = (Path(__file__).parents[2] / "docs/extensions.md").read_text()
-    [code] = [
-        block for block in re.findall(r"(?s)```python\n(.*?)```", manual) if "CUTLASS" in block
-    ]
+    [code] = [block for block in examples("docs/extensions.md", "python") if "CUTLASS" in block]
     names = {"__file__": str(project.root / "package.py")}
     exec(code, names)
     project.setenv("BITKILN_OFFLINE", "1")

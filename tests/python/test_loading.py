@@ -214,7 +214,7 @@ def test_offloading_to_the_cpu(tmp_path, gpu):
     model = bitkiln.from_pretrained(quantized, device_map=device_map, dtype=torch.float16)
     for _ in range(2):
         assert_same_logits(model, load_dense(twin, gpu))
-    assert [layer.mlp.down_proj.packed.device.type for layer in model.model.layers] == [gpu, "cpu"]
+    assert [layer.mlp.down_proj._packed.device.type for layer in model.model.layers] == [gpu, "cpu"]
 
 
 def test_an_automatic_device_map_counts_the_packed_layers(tmp_path):

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import bitkiln
+from bitkiln._bench import checkpoints
 from bitkiln._layout import Layout, Options
 from bitkiln._weight import Weight
-from bitkiln.bench import checkpoints
 from layers import assert_matches, layer_vector, layer_vector_names, relative_error
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import bitkiln
 from bitkiln import _machine
-from bitkiln.commands import main
+from bitkiln._commands import main
 from layers import gptq
 from models import write_pair
 

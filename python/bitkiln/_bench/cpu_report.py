@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from bitkiln.bench.cpu_contenders import Contender
-from bitkiln.bench.tables import format_table
+from bitkiln._bench.cpu_contenders import Contender
+from bitkiln._bench.tables import format_table
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from bitkiln.bench.tables import format_table
+from bitkiln._bench.tables import format_table
 
 BASE_FORMAT = "int4-symmetric"
 

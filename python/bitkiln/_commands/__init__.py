@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if os.environ.get("BITKILN_LOG", "0") not in ("", "0"):
+        if os.environ.get("BITKILN_LOG", "").strip().lower() in ("1", "true", "yes", "on", "y"):
             raise
         expected = isinstance(error, (bitkiln.Error, OSError))
         kind = "" if expected else f"{type(error).__name__}: "

@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_int32, c_int64
 from dataclasses import dataclass
 from importlib import metadata
@@ -16,13 +16,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from bitkiln._bench import checkpoints
+from bitkiln._bench.cpu_contenders import Contender, bitkiln_layers, contenders, has_onnx_runtime
+from bitkiln._bench.cpu_report import Ceilings, Timing, describe, plot, summarise
 from bitkiln._errors import Error
 from bitkiln._linear import Linear
 from bitkiln._native import function
-from bitkiln.bench import checkpoints
-from bitkiln.bench.cpu_contenders import Contender, bitkiln_layers, contenders, has_onnx_runtime
-from bitkiln.bench.cpu_report import Ceilings, Timing, describe, plot, summarise
-from bitkiln.commands import print_report
 
 _SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096))
 _ROWS = (1, 4, 16, 64, 512)
@@ -137,7 +136,8 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> tuple[Mapping[str, object], str]:
+    """The report, and the same as text."""
     with_peers = arguments.formats is None
     shapes = arguments.shapes or _SHAPES
     checkpoints.check_shapes(shapes)
@@ -177,6 +177,6 @@ def run(arguments: argparse.Namespace) -> None:
     text = describe(report)
     if with_peers and not has_onnx_runtime():
         text += "\n\nONNX Runtime was not timed: pip install 'bitkiln[bench]'"
-    print_report(arguments, report, text)
     if arguments.plot:
         plot(timings, ceilings, _processor(), arguments.plot)
+    return report, text

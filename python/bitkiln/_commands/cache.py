@@ -4,7 +4,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bitkiln.commands import add_json_flag, print_report
+from bitkiln._commands import add_json_flag, print_report
 from bitkiln.jit._bridge import ask
 
 _ACTIONS = {

@@ -6,8 +6,8 @@ from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 from bitkiln._checkpoint import Checkpoint
+from bitkiln._commands import _files, add_json_flag, positive_integer, print_report
 from bitkiln._native import function
-from bitkiln.commands import _files, add_json_flag, positive_integer, print_report
 
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 

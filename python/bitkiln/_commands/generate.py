@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import bitkiln
-from bitkiln.commands import _model_flags, add_json_flag, positive_integer, print_report
+from bitkiln._commands import _model_flags, add_json_flag, positive_integer, print_report
 
 # The prompt gives the first token, and the second waits for the graph.
 _STARTING_TOKENS = 2

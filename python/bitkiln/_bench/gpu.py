@@ -8,7 +8,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_int32, c_int64, c_void_p
 from unittest import mock
 
@@ -16,12 +16,11 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
+from bitkiln._bench import checkpoints, gpu_report
+from bitkiln._bench.gpu_report import Timing
 from bitkiln._errors import Error
 from bitkiln._linear import Linear
 from bitkiln._native import function
-from bitkiln.bench import checkpoints, gpu_report
-from bitkiln.bench.gpu_report import Timing
-from bitkiln.commands import print_report
 
 # The linear layers of Llama-3-8B, then of Llama-3-70B, with q/k/v and gate/up fused.
 _SHAPES = (
@@ -140,7 +139,7 @@ def _time_shape(
     dense = [weight.to(dtype, copy=True) for _ in range(_copies_beyond_cache(2 * k * n))]
     timing = functools.partial(Timing, name, k, n, weight_bytes=first.nbytes)
     if with_cublas:
-        yield timing(1, gpu_report.FLOOR, read_floor([layer.packed for layer in layers]))
+        yield timing(1, gpu_report.FLOOR, read_floor([layer._packed for layer in layers]))
     for mode in modes:
         with mock.patch.dict(os.environ, _MODES[mode]):
             first.prepare(dtype)
@@ -159,7 +158,8 @@ def _time_shape(
             yield timing(m, gpu_report.CUBLAS, microseconds_per_call(products, 2 * m * k * n))
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> tuple[Mapping[str, object], str]:
+    """The report, and the same as text."""
     if not torch.cuda.is_available():
         raise Error("torch sees no GPU; --device cpu times the CPU")
     with_peers = arguments.formats is None
@@ -194,6 +194,6 @@ def run(arguments: argparse.Namespace) -> None:
         "timings": [vars(timing) for timing in timings],
     }
     describe = gpu_report.describe_peers if with_peers else gpu_report.describe_formats
-    print_report(arguments, report, f"{device}\n\n{describe(timings)}")
     if arguments.plot:
         gpu_report.plot(timings, device, arguments.plot)
+    return report, f"{device}\n\n{describe(timings)}"

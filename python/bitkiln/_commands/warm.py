@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 import bitkiln
 from bitkiln import _machine
-from bitkiln.commands import _files, _model_flags, add_json_flag, positive_integer, print_report
+from bitkiln._commands import _files, _model_flags, add_json_flag, positive_integer, print_report
 
 _GPU_DTYPES = ("float16", "bfloat16")
 

@@ -3,7 +3,7 @@ import importlib.util
 from pathlib import Path
 
 import bitkiln
-from bitkiln.commands import add_json_flag, positive_integer
+from bitkiln._commands import add_json_flag, positive_integer, print_report
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
-def run(arguments: argparse.Namespace) -> int | None:
+def run(arguments: argparse.Namespace) -> None:
     import torch
 
     # Found out now, not after minutes of timing.
@@ -40,6 +40,5 @@ def run(arguments: argparse.Namespace) -> int | None:
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise bitkiln.Error("--plot needs matplotlib: pip install 'bitkiln[bench]'")
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    benchmark = importlib.import_module(f"bitkiln.bench.{'gpu' if device == 'cuda' else 'cpu'}")
-    status: int | None = benchmark.run(arguments)
-    return status
+    benchmark = importlib.import_module(f"bitkiln._bench.{'gpu' if device == 'cuda' else 'cpu'}")
+    print_report(arguments, *benchmark.run(arguments))
