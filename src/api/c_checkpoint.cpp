@@ -46,6 +46,10 @@ bitkiln_private_checkpoint_config(const bitkiln_checkpoint* checkpoint, const ch
   return guard([&] { *json = checkpoint->value.config_json().c_str(); });
 }
 
+BITKILN_PRIVATE bitkiln_status bitkiln_private_check_config(const char* path) {
+  return guard([&] { check_config_file(required_text(path, "path")); });
+}
+
 // Reads a module that must have the given size. Without codes, they are zeros that take no memory
 // until they are touched. `cut` is null, or the dim, start and stop of a shard.
 BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_read(

@@ -181,4 +181,6 @@ Weight Checkpoint::read(std::string_view module, const Threads& threads,
   return read_module({tensors_of(module), config_.settings(module), options}, module, threads);
 }
 
+void check_config_file(const fs::path& path) { read_json_file(path); }
+
 }  // namespace bitkiln

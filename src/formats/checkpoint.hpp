@@ -63,4 +63,7 @@ class Checkpoint {
   std::vector<std::string> module_names_;
 };
 
+// Throws a FormatError unless the file is a JSON object within the limits of a config.
+void check_config_file(const std::filesystem::path& path);
+
 }  // namespace bitkiln

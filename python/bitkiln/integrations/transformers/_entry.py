@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._layout import Options
+from bitkiln.integrations.transformers import _json_files
 from bitkiln.integrations.transformers._parallel import join_ranks
 from bitkiln.integrations.transformers._quantizer import RequestConfig, uses_gpu
 from bitkiln.integrations.transformers._request import Request, Rounding
@@ -65,7 +66,9 @@ def from_pretrained(
     rounding = None if quantize is None else Rounding.parse(quantize)
     request = Request(Options(activations, batch_invariant), fuse, rounding, rank, ranks)
     name = os.fspath(name_or_path)
-    weights_file = _unusual_weights_file(Path(name, keywords.get("subfolder", "")))
+    directory = Path(name, keywords.get("subfolder", ""))
+    _json_files.check_index(directory)
+    weights_file = _unusual_weights_file(directory)
     keywords["quantization_config"] = RequestConfig(request, weights_file)
     hub = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
     try:
@@ -86,6 +89,7 @@ def from_pretrained(
 def read_config(name: str, trust_remote_code: bool | None = None, **hub: Any) -> Any:
     if name.startswith((".", "/", "~")) and not os.path.exists(name):
         raise Error(f"{name}: no such directory")
+    _json_files.check_configs(Path(name, hub.get("subfolder", "")))
     try:
         return transformers.AutoConfig.from_pretrained(
             name, trust_remote_code=trust_remote_code, **hub
@@ -154,3 +158,4 @@ def _choose_quantizer(config: Any, given: Any, *rest: Any, **keywords: Any) -> A
 
 
 modeling_utils.get_hf_quantizer = _choose_quantizer
+_json_files.accept_byte_order_marks()
