@@ -25,8 +25,10 @@ target_link_libraries(bitkiln PRIVATE
   bitkiln_core bitkiln_formats bitkiln_jit bitkiln_cpu bitkiln_cuda bitkiln::json bitkiln::xxhash)
 target_compile_definitions(bitkiln PRIVATE BITKILN_VERSION="${PROJECT_VERSION}")
 target_compile_options(bitkiln PRIVATE -Wall -Wextra)
-target_link_options(bitkiln PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+target_link_options(bitkiln PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)  # clang leaves a sanitizer's runtime to the program
+  target_link_options(bitkiln PRIVATE LINKER:--no-undefined)
+endif()
 set_property(TARGET bitkiln PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 install(TARGETS bitkiln LIBRARY DESTINATION bitkiln/lib COMPONENT python EXCLUDE_FROM_ALL)
