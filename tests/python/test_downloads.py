@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 import bitkiln
+from bitkiln._commands import main
+from bitkiln._tokenizer import read_tokenizer
 from models import logits, read_tensors, write_pair, write_tokenizer
 
 INDEX = "model.safetensors.index.json"
@@ -41,12 +42,12 @@ def test_files_saved_on_windows(model):
     write_tokenizer(model)
     (model / "generation_config.json").write_text('{"max_new_tokens": 77}')
     expected = logits(load(model))
-    for file in set(model.glob("*.json")) - {model / "tokenizer.json"}:
+    for file in model.glob("*.json"):
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     loaded = load(model)
     assert torch.equal(logits(loaded), expected)
     assert loaded.generation_config.max_new_tokens == 77
-    assert transformers.AutoTokenizer.from_pretrained(model)("w7")["input_ids"] == [7]
+    assert read_tokenizer(str(model))("w7")["input_ids"] == [7]
 
 
 def test_a_hubs_cache_of_links(model, tmp_path):
@@ -95,3 +96,14 @@ def test_a_fault_is_named(model, message):
     FAULTS[message](model)
     with pytest.raises(bitkiln.FormatError, match=message):
         load(model)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [("version https://git-lfs.github.com/spec/v1\n", "a Git LFS"), ('{"mod', "not valid JSON")],
+)
+def test_a_broken_tokenizer_is_named(model, capsys, text, fault):
+    write_tokenizer(model)
+    (model / "tokenizer.json").write_text(text)
+    assert main(["generate", str(model), "--prompt", "w7"]) == 1
+    assert f"tokenizer.json is {fault}" in capsys.readouterr().err

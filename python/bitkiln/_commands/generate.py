@@ -65,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     import transformers
 
     from bitkiln import _generation
+    from bitkiln._tokenizer import read_tokenizer
     from bitkiln._views import usable_device
     from bitkiln.integrations.transformers._entry import is_dense, read_config
 
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         transformers.utils.logging.disable_progress_bar()
     device = usable_device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     config = read_config(arguments.model, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    tokenizer = read_tokenizer(arguments.model)
     tokens = _prompt_tokens(tokenizer, prompt, arguments.raw)
     budget = _token_budget(config, len(tokens), arguments.max_new_tokens)
     model_is_dense = is_dense(arguments.model, config)
