@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/error.hpp"
 #include "core/hadamard_matrices.hpp"
 #include "core/lowering.hpp"
 #include "core/reference.hpp"
@@ -74,6 +75,26 @@ TEST_P(Golden, HasTheSameBlueprintWithoutItsCodes) {
                                      own_threads(), {.without_codes = true});
   EXPECT_EQ(outline.codes.words.data(), nullptr);
   EXPECT_EQ(blueprint_of(outline, 64).key(), blueprint_of(weight_, 64).key());
+}
+
+TEST_P(Golden, ATensorOfAnyTypeIsReadOrRefusedAsBadData) {
+  const Config config = Config::parse(vector_.config);
+  TensorMap shapes = vector_.tensors;
+  for (const char* optional : {"bias", "g_idx", "weight_g_idx", "weight_zero_point", "q_perm"})
+    shapes.emplace(optional, Tensor::zeros(DType::kU8, {weight_.out_features}));
+  int refusals = 0;
+  for (const auto& [name, original] : shapes) {
+    for (int type = 0; type <= static_cast<int>(DType::kE2M1Pair); ++type) {
+      TensorMap tensors = vector_.tensors;
+      tensors[name] = Tensor::zeros(static_cast<DType>(type), original.shape());
+      try {
+        validate(read_weight(tensors, config, "layer", one_thread()));
+      } catch (const FormatError&) {
+        ++refusals;
+      }
+    }
+  }
+  EXPECT_GT(refusals, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Layers, Golden, ::testing::ValuesIn(layer_vectors()),

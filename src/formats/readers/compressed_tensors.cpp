@@ -195,6 +195,10 @@ Tensor read_zero_points(const Module& module, const ModuleSummary& summary,
 void expect_no_float_zero_points(const Module& module) {
   if (module.settings.symmetric == true && !module.has("weight_zero_point")) return;
   const Tensor stored = module.load("weight_zero_point");
+  module.expect("weight_zero_point",
+                {DType::kE4M3, DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz, DType::kF16,
+                 DType::kBF16, DType::kF32, DType::kI8, DType::kU8, DType::kI32},
+                stored.shape());
   for (int64_t i = 0, count = stored.size(); i < count; ++i) {
     if (stored.float_at(i) == 0) continue;
     refuse("weight_zero_point holds {}, but float weights with a zero point are not supported",
