@@ -6,6 +6,15 @@
 #include <cstring>
 #include <string>
 
+// Named as the library declares it, since UBSan checks the type of each function called.
+namespace bitkiln::jit {
+struct NvrtcProgram {
+  std::string source;
+};
+}  // namespace bitkiln::jit
+
+using bitkiln::jit::NvrtcProgram;
+
 extern "C" {
 
 int nvrtcVersion(int* major, int* minor) {
@@ -16,39 +25,39 @@ int nvrtcVersion(int* major, int* minor) {
 
 const char* nvrtcGetErrorString(int) { return "an error"; }
 
-int nvrtcCreateProgram(std::string** program, const char* source, const char*, int,
+int nvrtcCreateProgram(NvrtcProgram** program, const char* source, const char*, int,
                        const char* const*, const char* const*) {
-  *program = new std::string(source);
+  *program = new NvrtcProgram{source};
   return 0;
 }
 
-int nvrtcDestroyProgram(std::string** program) {
+int nvrtcDestroyProgram(NvrtcProgram** program) {
   delete *program;
   return 0;
 }
 
-int nvrtcCompileProgram(std::string*, int, const char* const*) {
+int nvrtcCompileProgram(NvrtcProgram*, int, const char* const*) {
   if (const char* delay = std::getenv("STAND_IN_MILLISECONDS")) ::usleep(std::atoi(delay) * 1000);
   return 0;
 }
 
-int nvrtcGetProgramLogSize(std::string*, size_t* size) {
+int nvrtcGetProgramLogSize(NvrtcProgram*, size_t* size) {
   *size = 1;
   return 0;
 }
 
-int nvrtcGetProgramLog(std::string*, char* log) {
+int nvrtcGetProgramLog(NvrtcProgram*, char* log) {
   *log = '\0';
   return 0;
 }
 
-int nvrtcGetCUBINSize(std::string* program, size_t* size) {
-  *size = program->size();
+int nvrtcGetCUBINSize(NvrtcProgram* program, size_t* size) {
+  *size = program->source.size();
   return 0;
 }
 
-int nvrtcGetCUBIN(std::string* program, char* cubin) {
-  std::memcpy(cubin, program->data(), program->size());
+int nvrtcGetCUBIN(NvrtcProgram* program, char* cubin) {
+  std::memcpy(cubin, program->source.data(), program->source.size());
   return 0;
 }
 }
