@@ -48,7 +48,8 @@ def test_command(shell, command):
     elif command.startswith("pip"):
         assert "Successfully installed bitkiln" in shell(command)
     else:
-        assert "light" in shell(command)  # why the sky is blue
+        # As the same weights begin in dense float32. Later words are near ties, which vary by CPU.
+        assert shell(command).startswith("The sky is blue because")
 
 
 @pytest.mark.parametrize("code", examples("README.md", "python"))
