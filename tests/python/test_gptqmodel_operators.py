@@ -214,7 +214,8 @@ def test_a_handle_lives_as_long_as_its_weight(device):
     storage, alias = weakref.ref(matrix.q_weight.untyped_storage()), matrix.q_weight[:1]
     del matrix.q_weight, matrix.tables
     matrix.stored.tensors.clear()
-    assert_matches(matrix(a), matrix.stored.expected(a))
+    # On a GPU, the reference would leave cuBLAS's workspace behind.
+    assert_matches(matrix(a).cpu(), matrix.stored.expected(a.cpu()))
     del alias
     assert (allocated(), storage()) == (before, None)
     with pytest.raises(RuntimeError, match=f"{matrix.handle} is not the handle of a matrix"):
