@@ -29,7 +29,9 @@ int tile_rows_for(const RowRotation& rotation, int64_t rows, int strips, int mul
     return kMatrixSide;
   for (const int tile_rows : {1, 4, 16}) {
     const int64_t blocks = strips * ceil_div(rows, tile_rows);
-    const bool few = rows <= tile_rows || blocks <= (tile_rows < 16 ? 1 : 3) * multiprocessors;
+    const int if_kept = tile_rows == 1 ? 4 : 2;  // such thread blocks are small
+    const int per_sm = tile_rows == 16 ? 3 : rotation.keeps_turns(tile_rows) ? if_kept : 1;
+    const bool few = rows <= tile_rows || blocks <= per_sm * multiprocessors;
     if (few && tile_rows < rotation.most_tile_rows) return tile_rows;
   }
   return rotation.most_tile_rows;
@@ -99,10 +101,9 @@ int rotation_parts(const RowRotation& rotation, int64_t rows, int columns, int t
   const bool by_matrix = tile_rows == kMatrixSide;
   const int64_t tiles = ceil_div(rows, by_matrix ? rotation.matrix_rows() : tile_rows);
   // Each thread block makes the matrix anew, which costs more than a second one on an SM gains.
-  const int resident = (by_matrix            ? 1
-                        : rotation.by_matrix ? kMatrixBlocksPerSm
-                                             : 4) *
-                       multiprocessors;
+  const int per_sm = by_matrix ? 1 : rotation.by_matrix ? kMatrixBlocksPerSm : 4;
+  const int resident =
+      per_sm * multiprocessors * rotation.threads / rotation.launched_threads(tile_rows);
   const int most = std::max(1, resident / pieces(columns, rotation.strip));
   return tiles == 0 ? 0 : static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
@@ -128,10 +129,10 @@ void launch_rotation(const Kernel& kernel, const RowRotation& rotation,
   const int parts = routed ? static_cast<int>(arguments.rows)
                            : rotation_parts(rotation, arguments.rows, arguments.outputs,
                                             arguments.tile_rows, multiprocessors);
-  kernel.launch(
-      {strips, parts, rotation.threads, RotationLayout(rotation, arguments.tile_rows, false).bytes,
-       1, turn.overlaps_previous, turn.stream},
-      &arguments);
+  kernel.launch({strips, parts, rotation.launched_threads(arguments.tile_rows),
+                 RotationLayout(rotation, arguments.tile_rows, false).bytes, 1,
+                 turn.overlaps_previous, turn.stream},
+                &arguments);
 }
 
 }  // namespace bitkiln::cuda

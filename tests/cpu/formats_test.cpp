@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <random>
 
 #include "core/error.hpp"
 #include "core/reference.hpp"
@@ -169,16 +167,9 @@ TEST_P(Formats, HadamardTransformsMatch) {
 }
 
 TEST_P(Formats, PairRotationsMatch) {
-  std::mt19937 random(5);
   for (const int64_t group : {2, 6, 16, 64, 128, 384}) {
     Weight weight = random_weight({384, 70, 4, 128, false});
-    Tensor pairs = Tensor::zeros(DType::kI16, {3, 384});
-    for (int64_t first = 0; first < pairs.size(); first += group) {
-      int16_t* own = pairs.mutable_data<int16_t>() + first;
-      std::iota(own, own + group, 0);
-      std::shuffle(own, own + group, random);
-    }
-    weight.before.rotations = {group, pairs, random_normal(DType::kF16, {3, 192})};
+    weight.before.rotations = random_rotations(384, group, 3);
     expect_matches(weight, {1, 7, 40});
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 
 #include "core/arithmetic.hpp"
@@ -81,6 +82,17 @@ Weight random_mixed_weight(const std::vector<CodeRun>& runs, int64_t out_feature
   weight.rounding = Rounding::kHalf;
   validate(weight);
   return weight;
+}
+
+PairRotations random_rotations(int64_t columns, int64_t group, int64_t rounds) {
+  std::mt19937 random(5);
+  Tensor pairs = Tensor::zeros(DType::kI16, {rounds, columns});
+  for (int64_t first = 0; first < pairs.size(); first += group) {
+    int16_t* own = pairs.mutable_data<int16_t>() + first;
+    std::iota(own, own + group, 0);
+    std::shuffle(own, own + group, random);
+  }
+  return {group, pairs, random_normal(DType::kF16, {rounds, columns / 2})};
 }
 
 Tensor random_bytes(DType dtype, Shape shape, int least, int most) {

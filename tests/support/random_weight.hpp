@@ -28,6 +28,8 @@ Weight random_weight_of(Element element, const IntegerWeightSpec& spec);
 // As EXL2 has them: runs of these widths, with squared scales in groups of 32.
 Weight random_mixed_weight(const std::vector<CodeRun>& runs, int64_t out_features);
 
+PairRotations random_rotations(int64_t columns, int64_t group, int64_t rounds);
+
 // Uniform codes from `least` to `most`, for a type of one byte.
 Tensor random_bytes(DType dtype, Shape shape, int least, int most);
 

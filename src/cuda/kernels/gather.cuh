@@ -24,7 +24,8 @@ BITKILN_INLINE void gather_rows(const GatherArguments& call, const unsigned shor
   const int end = min(call.slots, (static_cast<int>(blockIdx.x) + 1) * call.block_slots);
   BITKILN_ROLLED
   for (; slot < end; slot += kGatherThreads * kGatherRun) {
-    const Sources next = sources_at(call, table, slot + kGatherThreads * kGatherRun);
+    const int next_slot = slot + kGatherThreads * kGatherRun;
+    const Sources next = sources_at(call, next_slot < end ? table : nullptr, next_slot);
     BITKILN_ROLLED
     for (int row = 0; row < rows; ++row) {
       auto* out = reinterpret_cast<uint4*>(call.out + i64{first_row + row} * call.slots + slot);

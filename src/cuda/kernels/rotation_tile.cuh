@@ -187,18 +187,24 @@ class Turns {
  public:
   using Columns = Tile<kRows>;
 
+  static constexpr bool kKept = kRotation.keeps_turns(kRows);
+
   BITKILN_INLINE Turns(char* shared, const RotationLayout& layout, const short* pairs,
                        const void* turns, int columns)
       : staged_(reinterpret_cast<Turn*>(shared + layout.turns)),
         places_(reinterpret_cast<unsigned short*>(shared + layout.places)),
         pairs_(pairs),
         turns_(turns),
-        columns_(columns) {}
+        columns_(columns) {
+    const int pair = min(threadIdx.x / Columns::kColumnLanes, kPairs - 1);
+    BITKILN_UNROLL
+    for (int round = 0; kKept && round < kRounds; ++round) kept_[round] = fetch(round, pair);
+  }
 
   // Stages them if they fit. Some thread gets true unless each round names each column once.
   // Wrong turns are safe to apply, so the threads need not agree on that at once.
   BITKILN_INLINE bool prepare() const {
-    if (!kRotation.stages_turns() && !kRotation.from_angles) return false;
+    if (kKept || (!kRotation.stages_turns() && !kRotation.from_angles)) return false;
     constexpr int kBatch = kRotation.stages_turns() ? kRounds : 1;
     bool wrong = false;
     for (int first = 0; first < kRounds; first += kBatch) {
@@ -235,10 +241,9 @@ class Turns {
 
   // All the rounds. It first waits for the tile to be put, and a barrier must follow.
   BITKILN_INLINE void apply(const Columns& tile) const {
-    BITKILN_ROLLED
-    for (int round = 0; round < kRounds; ++round) {
+    _Pragma("unroll (kKept ? kRounds : 1)") for (int round = 0; round < kRounds; ++round) {
       Columns::template share_out<kPairs>([&](int pair, bool inside, bool is_first) {
-        const Turn turn = at(round, pair);
+        const Turn turn = kKept ? in_tile(kept_[round], pair) : at(round, pair);
         if (is_first) __syncthreads();
         if (!inside) return;
         auto a = tile.load(turn.first);
@@ -251,13 +256,19 @@ class Turns {
   }
 
  private:
-  BITKILN_INLINE Turn read(int round, u32 pair) const {
-    constexpr int kGroup = kRotation.group;
-    const int in_row = blockIdx.x * kPairs + pair;
-    Turn turn = read_turn<kGroup, kRotation.from_angles, kRotation.angles>(
-        pairs_, turns_, i64{round} * (columns_ / 2) + min(in_row, columns_ / 2 - 1),
-        2 * pair / kGroup * kGroup);
-    if (2 * in_row >= columns_) turn = {1, 0, 2 * pair, 2 * pair + 1};
+  BITKILN_INLINE Turn read(int round, u32 pair) const { return in_tile(fetch(round, pair), pair); }
+
+  // Nothing waits for a layer's turn until in_tile uses it.
+  BITKILN_INLINE Turn fetch(int round, u32 pair) const {
+    const int in_row = min(blockIdx.x * kPairs + pair, columns_ / 2 - 1);
+    return read_turn<kRotation.group, kRotation.from_angles, kRotation.angles>(
+        pairs_, turns_, i64{round} * (columns_ / 2) + in_row, 0);
+  }
+
+  BITKILN_INLINE Turn in_tile(Turn turn, u32 pair) const {
+    const u32 group_start = 2 * pair / kRotation.group * kRotation.group;
+    turn = {turn.cos, turn.sin, group_start + turn.first, group_start + turn.second};
+    if (2 * (blockIdx.x * kPairs + pair) >= columns_) turn = {1, 0, 2 * pair, 2 * pair + 1};
     return {turn.cos, turn.sin, Columns::offset_of(turn.first), Columns::offset_of(turn.second)};
   }
 
@@ -267,6 +278,7 @@ class Turns {
     return places_[start + Columns::name_of(offset)];
   }
 
+  Turn kept_[kKept ? kRounds : 1];
   Turn* staged_;
   unsigned short* places_;
   const short* pairs_;

@@ -74,6 +74,15 @@ struct RowRotation {
   // That a thread block multiplies at a time.
   constexpr int matrix_rows() const { return threads / kLanes * kMatrixWarpRows; }
   constexpr bool stages_turns() const { return rounds * strip <= 2048; }
+  // That turn a tile's pairs all at once: one for each pair and four rows.
+  constexpr int turning_threads(int tile_rows) const { return strip / 2 * pieces(tile_rows, 4); }
+  // Then each keeps its turns of a layer in registers, and x need not wait for them to be staged.
+  constexpr bool keeps_turns(int tile_rows) const {
+    return !from_angles && rounds <= 8 && tile_rows <= 16 && turning_threads(tile_rows) <= threads;
+  }
+  constexpr int launched_threads(int tile_rows) const {
+    return keeps_turns(tile_rows) ? aligned(turning_threads(tile_rows), kLanes) : threads;
+  }
 
   constexpr bool operator==(const RowRotation&) const = default;
 };
