@@ -48,7 +48,7 @@ class Settings {
       {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
       {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
       {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"},
-      {"exl2", "0"},           {"exl3", "0"}};
+      {"exl2", "0"},           {"exl3", "0"},        {"qqq", "0"}};
 };
 
 struct Trial {
@@ -151,6 +151,14 @@ Weight weight_of(const Settings& settings, int k, int n) {
   if (settings.number("exl3") != 0) {
     Weight weight = testing::random_weight_of(Element::kTrellis3Inst, {k, n, spec.bits, k});
     weight.scale = {};
+    return weight;
+  }
+  if (settings.number("qqq") != 0) {
+    Weight weight = testing::random_weight(spec);
+    Tensor& scales = weight.scale.values;
+    for (int64_t i = 0; i < scales.size(); ++i)
+      store_float(scales.dtype(), scales.mutable_data(), i, 4 + static_cast<float>(i % 29) / 4);
+    weight.rounding = Rounding::kInt8;
     return weight;
   }
   return settings.number("fp8") != 0 ? testing::random_weight_of(Element::kE4M3, spec)

@@ -38,6 +38,7 @@ set(device_code
   cuda/kernels/runs.cuh
   cuda/kernels/schedule.cuh
   cuda/kernels/sum_parts.cuh
+  cuda/kernels/tensor_turns.cuh
   cuda/kernels/transform.cuh
   cuda/kernels/transform_config.hpp
   cuda/kernels/trellis_search.hpp

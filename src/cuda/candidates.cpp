@@ -118,6 +118,7 @@ class Candidates {
 Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
   if (shape.byte_operands) return Scaling::kSums;
   const RecordFormat& first = problem.format.segments.front();
+  if (first.rounds_to_int8) return first.tables_apart ? Scaling::kWeights : Scaling::kFolded;
   if (problem.batch_invariant || first.ragged() || first.has_offsets) return Scaling::kWeights;
   const auto is_cheaper_on_sums = [&](const RecordFormat& format) {
     const int sums = shape.row_groups() * format.units();

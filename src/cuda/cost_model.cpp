@@ -59,7 +59,7 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
   double codes = 16;
   if (format.element == Element::kInteger) codes = 16 % format.bits == 0 ? 9 : 12;
   if (is_trellis(format.element)) codes = 40;
-  if (format.rounds_to_int8) return codes + 16;
+  if (format.rounds_to_int8) return codes + (shape.scaling == Scaling::kFolded ? 2 : 16);
   if (format.scales == ScaleKind::kNone) return codes;
   const int per_unit = (shape.scaling == Scaling::kSums ? 2 + 4 * shape.row_groups() : 6) +
                        (format.has_zero_points ? 2 : 0) +

@@ -6,6 +6,7 @@
 #include <functional>
 #include <limits>
 
+#include "core/arithmetic.hpp"
 #include "cuda/kernels/record.hpp"
 
 namespace bitkiln::cuda {
@@ -28,6 +29,30 @@ ScaleRange scale_range(const Matrix& matrix, int64_t channel) {
   return range;
 }
 
+// Whether a weight of the channel rounds to a number outside int8. Only large scales can do that.
+bool needs_clamp(const Matrix& matrix, int64_t channel) {
+  if (matrix.format.is_ragged()) return true;
+  const uint32_t* words = matrix.words.data<uint32_t>() + channel * matrix.words.dim(1);
+  int64_t entry = channel * matrix.scales.dim(1);
+  for (const Segment& segment : matrix.format.segments) {
+    for (int64_t first = 0; first < segment.slots; first += segment.unit, ++entry) {
+      const float scale = matrix.scales.float_at(entry);
+      const int zero =
+          matrix.zero_points ? matrix.zero_points.data<uint8_t>()[entry] : segment.zero_point;
+      const auto fits = [&](uint32_t code) {
+        const float weight = static_cast<float>(static_cast<int>(code) - zero) * scale;
+        return weight >= -128.5F && weight < 127.5F;
+      };
+      if (fits(0) && fits((1U << segment.bits) - 1)) continue;
+      for (int64_t slot = first; slot < first + segment.unit; ++slot) {
+        if (!fits(get_field(words, segment.bits, slot))) return true;
+      }
+    }
+    words += segment.words();
+  }
+  return false;
+}
+
 }  // namespace
 
 std::vector<float> normalizers_of(const Matrix& matrix, const Threads& threads) {
@@ -41,7 +66,10 @@ std::vector<float> normalizers_of(const Matrix& matrix, const Threads& threads) 
       int exponent = 0;
       std::frexp(range.most, &exponent);
       normalizers[channel] = std::ldexp(1.0F, -std::clamp(exponent, -kLimit, kLimit));
-      if (range.least * kFoldableScaleRatio < range.most) foldable = false;
+      const bool refuses = matrix.format.rounds_to_int8
+                               ? needs_clamp(matrix, channel)
+                               : range.least * kFoldableScaleRatio < range.most;
+      if (refuses) foldable = false;
     }
   });
   if (!foldable) std::ranges::transform(normalizers, normalizers.begin(), std::negate{});

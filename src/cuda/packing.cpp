@@ -36,19 +36,19 @@ struct LaneWords {
 
   std::array<uint32_t, 2 * kBits + 1> words{};
 
-  void put(int pair, uint32_t codes) {
-    const int offset = pair * kBits % 16;
+  void put(int field, uint32_t codes) {
+    const int offset = field * kBits % 16;
     const int below = std::min(kBits, 16 - offset);
     const uint32_t halves = (codes & kMask) | (codes >> kBits) << 16;
-    words[pair * kBits / 16] |= (halves & twice((1U << below) - 1)) << offset;
-    words[pair * kBits / 16 + 1] |= halves >> below & twice(kMask >> below);
+    words[field * kBits / 16] |= (halves & twice((1U << below) - 1)) << offset;
+    words[field * kBits / 16 + 1] |= halves >> below & twice(kMask >> below);
   }
 
-  uint32_t get(int pair) const {
-    const int offset = pair * kBits % 16;
+  uint32_t get(int field) const {
+    const int offset = field * kBits % 16;
     const int below = std::min(kBits, 16 - offset);
-    const uint32_t halves = (words[pair * kBits / 16] >> offset & twice((1U << below) - 1)) |
-                            (words[pair * kBits / 16 + 1] & twice(kMask >> below)) << below;
+    const uint32_t halves = (words[field * kBits / 16] >> offset & twice((1U << below) - 1)) |
+                            (words[field * kBits / 16 + 1] & twice(kMask >> below)) << below;
     return (halves & kMask) | (halves >> 16) << kBits;
   }
 };
@@ -67,7 +67,7 @@ void pack_codes(const BlockRows& rows, std::byte* record) {
       LaneWords<kBits> lane;
 #pragma GCC unroll 32
       for (int pair = 0; pair < 32; ++pair) {
-        lane.put(pair,
+        lane.put(field_of(pair, kBits),
                  get_field(rows[row_of(group, pair)].data(), 2 * kBits, column_of(quarter, pair)));
       }
       for (int word = 0; word < 2 * kBits; word += 2) {
@@ -88,7 +88,7 @@ void unpack_codes(const std::byte* record, BlockRows& rows) {
 #pragma GCC unroll 32
     for (int pair = 0; pair < 32; ++pair) {
       put_field(rows[row_of(index, pair)].data(), 2 * kBits, column_of(index, pair),
-                lane.get(pair));
+                lane.get(field_of(pair, kBits)));
     }
   }
 }

@@ -41,7 +41,8 @@ int extra_byte_registers(const RecordFormat& format) {
 int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
   if (shape.engine == Engine::kWarpgroups) {
     if (shape.scaling != Scaling::kFolded) return 0;
-    return shape.warp_strips > 1 ? 20 : shape.rows >= 96 ? 14 : 0;
+    if (shape.warp_strips > 1) return format.rounds_to_int8 ? 28 : 20;
+    return shape.rows >= 96 ? 14 : 0;
   }
   const bool scales_sums = shape.scaling == Scaling::kSums && format.scales != ScaleKind::kNone;
   const int per_unit = scales_sums ? 4 * shape.row_groups() : 2;

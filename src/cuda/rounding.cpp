@@ -6,7 +6,8 @@ namespace bitkiln::cuda {
 
 int64_t rounding_bytes(const Problem& problem, int64_t rows) {
   if (!problem.rounds_activations) return 0;
-  return rows * (int64_t{problem.blocks} * kBlockSlots + int64_t{sizeof(float)});
+  constexpr int kTallestTile = 128;  // whose factors are read even where it lacks rows
+  return rows * problem.blocks * kBlockSlots + (rows + kTallestTile) * int64_t{sizeof(float)};
 }
 
 void launch_rounding(const Kernel& kernel, const Problem& problem, MultiplyArguments& arguments,

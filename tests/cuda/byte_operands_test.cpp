@@ -60,6 +60,12 @@ TEST_P(OnGpu, Int8WithEveryNumberOfRows) {
   expect_weights_untouched(random_weight({40000, 64}), {40});
 }
 
+// Warpgroups take turns in whole tiles, and not in the last of a row, where one of them idles.
+TEST_P(OnGpu, Int8InManyTiles) {
+  for (const int bits : {4, 8})
+    expect_weights_untouched(random_weight({384, 4176, bits, 128, bits == 4}), {4000});
+}
+
 TEST_P(OnGpu, Int8WithOtherIntegerFormats) {
   for (const char* name : {"exl2/b3_2_mixed_groups", "qqq/g128"})
     expect_weights_untouched(load_layer_vector(name).weight, {70});

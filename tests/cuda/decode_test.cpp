@@ -284,6 +284,21 @@ TEST(Decoder, RoundsAndClampsToInt8) {
   }
 }
 
+TEST(Decoder, RoundsToInt8WithoutAClamp) {
+  constexpr RecordFormat kSymmetric{Element::kInteger, 4, 16, 8, ScaleKind::kF16, false, true};
+  constexpr RecordFormat kShifted{Element::kInteger, 4, 16, 0, ScaleKind::kF16, true, true};
+  for (const float step : {0.125F, 0.0337F, 0x1p-24F}) {
+    for (const bool symmetric : {true, false}) {
+      Weight weight = random_weight({128, 16, 4, 16, symmetric});
+      for (int i = 0; i < 128; ++i)
+        store_float(DType::kF16, weight.scale.values.mutable_data(), i, step * (i - 64));
+      weight.rounding = Rounding::kInt8;
+      symmetric ? expect_decodes<kSymmetric, Real::kF16, Scaling::kFolded>(weight, 0)
+                : expect_decodes<kShifted, Real::kF16, Scaling::kFolded>(weight, 0);
+    }
+  }
+}
+
 template <Element kCodebook, int kBits>
 void expect_trellis_decodes() {
   Weight weight = testing::random_weight_of(kCodebook, {128, 16, kBits, 128});

@@ -41,11 +41,10 @@ u32 pair_fma(u32 a, u32 b, u32 c) {
   return pair_of<kType>(half(0), half(1));
 }
 
-inline u32 half_pair_fma_up_to_one(u32 a, u32 b, u32 c, u32 least) {
+inline u32 half_pair_clamp(u32 pair, u32 least, u32 most) {
   constexpr auto kValue = float_of_half<Real::kF16>;
-  const u32 d = pair_fma<Real::kF16>(a, b, c);
-  return pair_of<Real::kF16>(std::clamp(kValue(d, 0), kValue(least, 0), 1.0F),
-                             std::clamp(kValue(d, 1), kValue(least, 1), 1.0F));
+  return pair_of<Real::kF16>(std::clamp(kValue(pair, 0), kValue(least, 0), kValue(most, 0)),
+                             std::clamp(kValue(pair, 1), kValue(least, 1), kValue(most, 1)));
 }
 
 inline u32 count_ones(u32 bits) { return std::popcount(bits); }

@@ -158,6 +158,18 @@ TEST_P(OnGpu, TinyScalesKeepTheirBitsBesideHugeOnes) {
   }
 }
 
+TEST_P(OnGpu, WeightsRoundedToInt8WithAndWithoutAClamp) {
+  for (const float step : {0.01F, 0.25F, 0.75F}) {
+    Weight weight = random_weight({1024, 200});
+    for (int i = 0; i < 1600; ++i)
+      store_float(DType::kF16, weight.scale.values.mutable_data(), i, step * (i % 101 - 50));
+    weight.rounding = Rounding::kInt8;
+    expect_matches_on_gpu(weight, {16});
+    weight.before.rounds_to_int8 = true;
+    expect_matches_on_gpu(weight, {1, 16, 64, 300});
+  }
+}
+
 TEST_P(OnGpu, NanAndInfinityStayInTheirRow) {
   const GpuLayer layer(random_weight({448, 64, 4, 128, false}));
   for (const int64_t rows : {3, 40}) {
@@ -181,6 +193,15 @@ TEST_P(OnGpu, BatchInvariantRowsKeepTheirBits) {
       std::copy_n(row.data(), row.bytes(), x.mutable_data() + rows * 2 / 3 * row.bytes());
       EXPECT_TRUE(row_of(layer(x), rows * 2 / 3) == alone) << layer.explain(x);
     }
+  }
+}
+
+// These rows reach each height of tile, with the turns in registers and in shared memory.
+TEST_P(OnGpu, RotationsInAnyGroups) {
+  for (const auto& [group, rounds] : {std::pair{6, 3}, {66, 8}, {128, 9}, {384, 2}}) {
+    Weight weight = random_weight({4224, 16});
+    weight.before.rotations = random_rotations(4224, group, rounds);
+    expect_matches_on_gpu(weight, {1, 5, 30, 130, 700});
   }
 }
 

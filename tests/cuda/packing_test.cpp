@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "cuda/gpu_layer.hpp"
+#include "cuda/packing.hpp"
 #include "support/random_weight.hpp"
 #include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
@@ -71,6 +72,29 @@ TEST(GpuPacking, RefusesANanAmongByteScales) {
     weight.scale.values.mutable_data<uint8_t>()[5 * 4 + 3] = 0xFF;
     expect_refused(weight, "scales of output 5");
   }
+}
+
+TEST(GpuPacking, AsksForTheClampExactlyIfAWeightLeavesInt8) {
+  const auto clamps = [](uint32_t code, float scale) {
+    Weight weight = random_weight({256, 20});
+    weight.rounding = Rounding::kInt8;
+    std::fill_n(weight.codes.words.mutable_data<uint32_t>(), 20 * 32, 0x88888888);
+    weight.codes.words.mutable_data<uint32_t>()[18 * 32 + 29] = 0x88888808 | code << 4;
+    store_float(DType::kF16, weight.scale.values.mutable_data(), 18 * 2 + 1, scale);
+    const GpuPacking packing(weight);
+    const cuda::PackedMatrix matrix(packing.blueprint.matrix);
+    return load_float(
+               DType::kF32,
+               packing.bytes.data() + packing.blueprint.matrix_offset + matrix.normalizers_offset(),
+               0) < 0;
+  };
+  EXPECT_FALSE(clamps(8, 60000));
+  EXPECT_FALSE(clamps(9, 127.4375F));
+  EXPECT_TRUE(clamps(9, 127.5F));
+  EXPECT_FALSE(clamps(7, 128.5F));
+  EXPECT_TRUE(clamps(7, 128.625F));
+  EXPECT_FALSE(clamps(0, 16));
+  EXPECT_TRUE(clamps(0, -16));
 }
 
 TEST(GpuPacking, TakesLittleMoreThanTheCheckpoint) {

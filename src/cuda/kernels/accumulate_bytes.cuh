@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/accumulator.cuh"
+#include "cuda/kernels/tensor_turns.cuh"
 
 // The main loop for 8-bit operands. A warp's tensor-core work and its scaling mostly take turns, so
 // it is the other warps of its scheduler that keep the tensor cores busy.
@@ -15,12 +16,13 @@ using PassSums = typename Decode::Sum[4 * kRowGroups];
 constexpr int kPartSums = 4 * kRowGroups / kShape.row_parts();
 
 template <class Decode>
-BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, int pass,
-                                            PassOperands<Decode>& operands,
+BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, const TensorTurns& turns,
+                                            int pass, PassOperands<Decode>& operands,
                                             PassSums<Decode>& sums) {
   BITKILN_UNROLL
   for (int i = 0; i < 4 * Decode::kPassInstructions; ++i) pin(operands[i / 4][i % 4]);
   const u64 all_rows = describe_x(warp.x.start() + warp.x.offset());
+  turns.await();
   begin_wgmma_batch();
   BITKILN_UNROLL
   for (int part = 0; part < kShape.row_parts(); ++part) {
@@ -31,15 +33,19 @@ BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, int pass,
     for (int i = 1; i < Decode::kPassInstructions; ++i)
       warpgroup_mma(part_sums, operands[i], x + 2 * Decode::quarter(pass, i));
     commit_wgmma_batch();
+    if (part == 0) turns.hand_on();
   }
 }
 
 // Adds a pass's sums, each times the scale of its channel, to `totals`.
-template <class Sum>
-BITKILN_INLINE void add_scaled(Sum* sums, const float (&scales)[2], float* totals) {
+template <class Decode>
+BITKILN_INLINE void add_scaled(const Accumulator& warp, PassSums<Decode>& sums,
+                               const float (&scales)[2], float* totals) {
   BITKILN_UNROLL
   for (int part = 0; part < kShape.row_parts(); ++part) {
     if constexpr (kShape.engine == Engine::kWarpgroups) {
+      // This passes at once, but its loop keeps ptxas from scaling both parts after the last wait.
+      if (part > 0 && Decode::kIntegers) warp.x.await_filled();
       part + 1 < kShape.row_parts() ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
       BITKILN_UNROLL
       for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) pin(sums[i]);
@@ -71,12 +77,14 @@ BITKILN_INLINE void multiply_pass_by_warp(const Accumulator& warp, const XAddres
 }
 
 template <int kIndex>
-BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& share, int& block) {
+BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Tile& tile,
+                                     const Share<kIndex>& share, int& block) {
   constexpr RecordFormat kFormat = Share<kIndex>::kFormat;
   constexpr int kLastPass = kWarpStrips * ByteDecoder<kFormat>::kPasses - 1;
   using Decode = ByteDecoder<kFormat>;
   const RecordReader<kFormat> reader(warp);
   const XAddresses x(warp);
+  const TensorTurns turns(warp.seat, tile);
   BITKILN_ROLLED
   for (; block < share.blocks; block += kShape.teams) {
     Decode decoder;
@@ -93,12 +101,12 @@ BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& sha
       if (index == 0) warp.await_x();
       PassSums<Decode> sums;
       if constexpr (kShape.engine == Engine::kWarpgroups) {
-        start_pass_by_warpgroup<Decode>(warp, pass, operands, sums);
+        start_pass_by_warpgroup<Decode>(warp, turns, pass, operands, sums);
       } else {
         multiply_pass_by_warp<Decode>(warp, x, pass, operands, sums);
       }
-      add_scaled(sums, {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)},
-                 warp.sums[strip]);
+      add_scaled<Decode>(warp, sums, {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)},
+                         warp.sums[strip]);
     }
     warp.weights.release();
     warp.x.release();
@@ -106,15 +114,19 @@ BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& sha
   }
 }
 
-// Undoes the scaling of x's rows. The kernel that wrote the factors has ended only if a stage of x
-// has come since, which a team with no block has not waited for.
+// The previous kernel writes the factors, and leaves room for a whole tile after the last row.
+BITKILN_INLINE void prefetch_row_factors(const MultiplyArguments& call, const Tile& tile) {
+  if constexpr (kHopper) await_previous_kernel();
+  prefetch_line(call.row_factors + tile.first_row + lane_index() * kShape.rows / kLanes);
+}
+
+// Undoes the scaling of x's rows.
 BITKILN_INLINE void apply_row_factors(const MultiplyArguments& call, const Tile& tile,
                                       Accumulator& warp) {
-  if constexpr (kHopper) await_previous_kernel();
+  const float* factors = call.row_factors + tile.first_row + lane_index() % 4 * 2;
   BITKILN_UNROLL
   for (int i = 0; i < 2 * kRowGroups; ++i) {
-    const int row = min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, tile.rows - 1);
-    const float factor = call.row_factors[tile.first_row + row];
+    const float factor = factors[i / 2 * 8 + i % 2];
     BITKILN_UNROLL
     for (auto& strip : warp.sums) {
       strip[i / 2 * 4 + i % 2] *= factor;

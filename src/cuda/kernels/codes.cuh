@@ -68,15 +68,15 @@ struct IntegerCodes {
 
   // How far up its half a pair's code is left standing. Pairs share a shift by 8 where they can.
   static constexpr int place(int pair) {
-    const int offset = pair * kBits % 16;
+    const int offset = field_of(pair, kBits) * kBits % 16;
     if (offset + kBits > 16) return 0;
     if (offset + kBits <= kWindow) return offset;
     return offset >= 8 ? offset - 8 : 0;
   }
 
   static BITKILN_INLINE u32 masked(const u32* words, int pair) {
-    const int word = pair * kBits / 16;
-    const int offset = pair * kBits % 16;
+    const int word = field_of(pair, kBits) * kBits / 16;
+    const int offset = field_of(pair, kBits) * kBits % 16;
     if (offset + kBits <= 16)
       return only(words[word] >> (offset - place(pair)), twice(low_bits(kBits) << place(pair)));
     const int below = 16 - offset;
@@ -117,8 +117,8 @@ struct MinifloatCodes {
   template <Real kWide>
   static BITKILN_INLINE u32 widened(const u32* words, int pair) {
     constexpr int kPlace = Float16<kWide>::kMantissaBits - kMantissaBits;
-    const u32 word = words[pair * kBits / 16];
-    const int offset = pair * kBits % 16;
+    const u32 word = words[field_of(pair, kBits) * kBits / 16];
+    const int offset = field_of(pair, kBits) * kBits % 16;
     const u32 magnitude = offset > kPlace ? word >> (offset - kPlace) : word << (kPlace - offset);
     return (magnitude & twice(low_bits(kBits - 1) << kPlace)) |
            (word << (16 - kBits - offset) & Type::kSigns);

@@ -16,7 +16,7 @@ enum class Engine : unsigned char {
 enum class Scaling : unsigned char {
   kSums,     // each unit's fp32 sums are scaled: cheapest while there are few of them
   kWeights,  // each decoded weight is scaled
-  kFolded,   // the same, within the instruction that decodes it
+  kFolded,   // the same in fewer instructions, unless the matrix refuses (see kFoldableScaleRatio)
 };
 
 constexpr int kLineBytes = 128;

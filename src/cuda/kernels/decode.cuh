@@ -29,7 +29,8 @@ struct Decoder {
   static constexpr bool kNormalizes = kScalesWeights && !kSquared;
   static constexpr float kNormalizerLift = kLifts && !kSquared ? 0x1p15F : 1;
   using Integers = IntegerCodes<kNative, kFormat.bits, kLifts && kSquared>;
-  static constexpr int kExponent = kIntegers                     ? Integers::kExponent
+  static constexpr int kExponent = kFormat.rounds_to_int8        ? -24
+                                   : kIntegers                   ? Integers::kExponent
                                    : is_trellis(kFormat.element) ? 0
                                                                  : Minifloats::kExponent;
   static constexpr float kGain = power_of_two(-kExponent);
@@ -61,9 +62,7 @@ struct Decoder {
     for (int i = 0; i < 4; ++i) {
       const int unit = kFormat.ragged() ? 2 * step + i / 2 : step / kUnitSteps;
       u32 value = unscaled_or_folded(4 * step + i, unit);
-      if constexpr (kFormat.rounds_to_int8) {
-        value = rounded_to_int8(value, repeat_half(record.scales[unit], i % 2));
-      } else if constexpr (kFormat.has_offsets) {
+      if constexpr (kFormat.has_offsets) {
         static_assert(kScaling == Scaling::kWeights);
         value = pair_fma<kType>(value, repeat_half(normalized_scales(unit), i % 2),
                                 repeat_half(normalized_offsets(unit), i % 2));
@@ -99,7 +98,7 @@ struct Decoder {
       using Scales = MinifloatCodes<kType, Element::kE4M3>;
       constexpr int kShift = kFixedNormalizerExponent - Scales::kExponent + (kLifts ? 15 : 0);
       const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x1404 : 0x3424);
-      return Type::multiply(Scales::decode(&both, 1), Type::power(kShift));
+      return Type::multiply(Scales::decode(&both, field_of(1, 8)), Type::power(kShift));
     }
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
   }
@@ -111,23 +110,25 @@ struct Decoder {
                           float_of_half<kStored>(record.zeros[unit], 1) * (normalizers[1] * kLoss));
   }
 
-  BITKILN_INLINE u32 negated_zeros(int unit) const {
+  BITKILN_INLINE u32 zero_points(int unit) const {
     constexpr int kBits = kFormat.zero_bits();
     const u32 both = take_bits(record.zeros, 2 * unit * kBits, 2 * kBits);
-    const u32 zeros = both * (1 + (1 << (16 - kBits))) & twice(low_bits(kBits));
-    return Type::multiply(kBits == 8 ? pick_bytes(both, 0, 0x4140) : zeros,
-                          Type::power(Type::kBias) ^ Type::kSigns);
+    if constexpr (kBits == 8) return pick_bytes(both, 0, 0x4140);
+    return both * (1 + (1 << (16 - kBits))) & twice(low_bits(kBits));
   }
 
   BITKILN_INLINE u32 unscaled_or_folded(int pair, int unit) const {
-    if constexpr (kIntegers) {
+    if constexpr (kFormat.rounds_to_int8) {
+      return rounded_to_int8(pair, unit);
+    } else if constexpr (kIntegers) {
       u32 multiplier = Integers::multiplier(pair);
       u32 addend = Integers::addend(pair, kFormat.zero_point);
       if constexpr (kScalesWeights && kScaling == Scaling::kFolded) {
         multiplier = repeat_half(Type::multiply(normalized_scales(unit), multiplier), pair % 2);
         addend = repeat_half(Type::multiply(normalized_scales(unit), addend), pair % 2);
       } else if constexpr (kFormat.has_zero_points) {
-        addend = repeat_half(negated_zeros(unit), pair % 2);
+        constexpr u32 kNegativeTop = Type::power(Type::kBias) ^ Type::kSigns;
+        addend = repeat_half(Type::multiply(zero_points(unit), kNegativeTop), pair % 2);
       }
       return pair_fma<kNative>(Integers::masked(record.codes, pair), multiplier, addend);
     } else if constexpr (is_trellis(kFormat.element)) {
@@ -137,14 +138,15 @@ struct Decoder {
     }
   }
 
-  // Just below 1, fp16's last bit is worth 2^-11. The weight is counted down from there in such
-  // steps, so the FMA's one rounding is to an integer, and its saturation is the clamp at -128.
-  static BITKILN_INLINE u32 rounded_to_int8(u32 value, u32 scale) {
-    static_assert(kExponent == -9);
-    constexpr u32 kOne = Type::power(0);
-    const u32 step = Type::multiply(scale, Type::power(-2) ^ Type::kSigns);
-    const u32 counted = half_pair_fma_up_to_one(value, step, kOne - twice(128), kOne - twice(255));
-    return pair_fma<kNative>(counted, Type::power(2) ^ Type::kSigns, Type::constant(15, -2));
+  // Subnormals are the multiples of 2^kExponent, so among them a product rounds to an integer.
+  BITKILN_INLINE u32 rounded_to_int8(int pair, int unit) const {
+    const u32 zero = kFormat.has_zero_points ? repeat_half(zero_points(unit), pair % 2)
+                                             : twice(kFormat.zero_point);
+    const u32 centred = pair_fma<kNative>(Integers::masked(record.codes, pair),
+                                          Type::power(-Integers::place(pair)), zero ^ Type::kSigns);
+    const u32 rounded = Type::multiply(centred, repeat_half(record.scales[unit], pair % 2));
+    if constexpr (kScaling == Scaling::kFolded) return rounded;
+    return half_pair_clamp(rounded, twice(128) ^ Type::kSigns, twice(127));
   }
 };
 

@@ -68,7 +68,7 @@ struct ByteDecoder : Decoder<kFormat, Real::kF16, Scaling::kSums> {
   BITKILN_INLINE u32 codes(int step, int row) const {
     const u32* words = this->record.codes;
     if constexpr (kFormat.bits == 8) {
-      return pick_bytes(words[2 * step], words[2 * step + 1], row == 0 ? 0x6240 : 0x7351);
+      return words[2 * step + row];
     } else if constexpr (kFormat.bits == 4) {
       return words[step] >> 4 * row & 0xF * kEachByte;
     } else {
@@ -81,12 +81,12 @@ struct ByteDecoder : Decoder<kFormat, Real::kF16, Scaling::kSums> {
 
   BITKILN_INLINE u32 weights(int step, int row) const {
     if constexpr (kFormat.rounds_to_int8) {
-      // Beside 3, fp16's last bit is worth 2^kExponent, so the low byte is the integer.
+      // With 256 added, a subnormal's low byte is the integer in two's complement.
       using Half = typename Base::Type;
       u32 halves[4];
       Base::decode(step, halves);
-      return pick_bytes(Half::add(halves[row], Half::constant(3, 0)),
-                        Half::add(halves[row + 2], Half::constant(3, 0)), 0x6240);
+      return pick_bytes(Half::add(halves[row], twice(256)), Half::add(halves[row + 2], twice(256)),
+                        0x6240);
     } else if constexpr (kHighNibbles) {
       return mask_and_flip(this->record.codes[step] << 4 * (1 - row), 0xF0 * kEachByte, kSigns);
     } else if constexpr (!Base::kIntegers) {

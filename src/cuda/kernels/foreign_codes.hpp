@@ -58,36 +58,38 @@ struct ArrangeCodes {
   }
 
   // Of a lane's i-th code, from its first.
-  static constexpr u32 slots_to(int i) { return i / 4 * 8 + i % 2; }
-  static constexpr u32 channels_to(int i) { return i / 2 % 2 * 8; }
+  static constexpr u32 slots_to(int i, int bits) { return field_of(i / 2, bits) / 2 * 8 + i % 2; }
+  static constexpr u32 channels_to(int i, int bits) { return field_of(i / 2, bits) % 2 * 8; }
   static constexpr int shift_of(int i, int bits) { return i % 2 * 16 + i / 2 * bits % 16; }
 
   // The distances are the same for every lane, so the compiler sees which codes share a word.
   BITKILN_INLINE void read_in_order(const ForeignFormat& format, u32 slot, u32 channel,
                                     u32* words) const {
+    const int bits = format.record.bits;
     const CodePlace first = place_of_code(format, matrix, slot, channel);
     const int origin = place_of_code(format, matrix, 0, 0).shift;
     BITKILN_UNROLL
     for (int i = 0; i < 64; ++i) {
-      const CodePlace away = place_of_code(format, matrix, slots_to(i), channels_to(i));
+      const CodePlace away = place_of_code(format, matrix, slots_to(i, bits), channels_to(i, bits));
       const u32 code =
           code_at(format, matrix, {first.word + away.word, first.shift + away.shift - origin});
-      words[i / 2 * format.record.bits / 16] |= code << shift_of(i, format.record.bits);
+      words[i / 2 * bits / 16] |= code << shift_of(i, bits);
     }
   }
 
   BITKILN_INLINE void read_one_by_one(const ForeignFormat& format, u32 slot, u32 channel,
                                       u32* words) const {
-    const int fields = 32 / format.record.bits;
+    const int bits = format.record.bits;
+    const int fields = 32 / bits;
     BITKILN_UNROLL
     for (int word = 0; word < 16; ++word) {
       BITKILN_ROLLED
       for (int i = word * fields; i < (word + 1) * fields && i < 64; ++i) {
-        const u32 k = slot + slots_to(i);
-        const u32 n = channel + channels_to(i);
+        const u32 k = slot + slots_to(i, bits);
+        const u32 n = channel + channels_to(i, bits);
         if (k >= u32(matrix.columns) || n >= u32(matrix.channels)) continue;
         words[word] |= code_at(format, matrix, reorders(format) ? column_of_slot[k] : k, n)
-                       << shift_of(i, format.record.bits);
+                       << shift_of(i, bits);
       }
     }
   }

@@ -106,10 +106,10 @@ constexpr CodePlace place_of_field(i64 first_word, int bits, u64 index) {
 constexpr CodePlace place_in_records(const RecordFormat& record, const ForeignMatrix& matrix, u32 k,
                                      u32 n) {
   const int lane = n % 8 * 4 + k % 8 / 2;
-  const int pair = k % kBlockSlots / 8 * 2 + n / 8 % 2;
+  const int field = field_of(k % kBlockSlots / 8 * 2 + n / 8 % 2, record.bits);
   const i64 index = i64{k / kBlockSlots} * matrix.strips() + n / kStripChannels;
-  const i64 byte = index * record.code_bytes() + record.word_offset(lane, pair * record.bits / 16);
-  return {byte / 4, static_cast<int>(k % 2 * 16 + pair * record.bits % 16)};
+  const i64 byte = index * record.code_bytes() + record.word_offset(lane, field * record.bits / 16);
+  return {byte / 4, static_cast<int>(k % 2 * 16 + field * record.bits % 16)};
 }
 
 // For integer codes of 4 or 8 bits.

@@ -69,7 +69,7 @@ BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<
   const int first_warp = kWarpgroups ? warp.seat.warp / 4 * 4 : warp.seat.warp;
   if (first_warp * kWarpStrips < tile.strips) {
     if constexpr (kShape.byte_operands) {
-      accumulate_bytes(warp, share, block);
+      accumulate_bytes(warp, tile, share, block);
     } else if constexpr (kWarpgroups) {
       accumulate_by_warpgroup<kScaling>(warp, share, block);
     } else {
@@ -82,11 +82,12 @@ BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<
 }
 
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
+  constexpr bool kMayRefuse =
+      kShape.scaling == Scaling::kFolded && FirstDecoder::kNative == Real::kF16;
   for_each_channel(call, tile, warp.seat, [&](int strip, int row, int channel) {
     const float* normalizer = tile.own(call, call.normalizers) + channel;
-    warp.normalizers[strip][row] = !FirstDecoder::kNormalizes ? 1
-                                   : kTablesApart             ? *normalizer
-                                                              : __ldg(normalizer);
+    if constexpr (FirstDecoder::kNormalizes || kMayRefuse)
+      warp.normalizers[strip][row] = kTablesApart ? *normalizer : __ldg(normalizer);
   });
   if constexpr (kFormats[0].scales == ScaleKind::kSquared) {
     for_each_share(call, tile, [&]<int kIndex>(const Share<kIndex>& share) {
@@ -95,14 +96,16 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
         prefetch_line(share.unit_factors + i);
     });
   }
-  // See kFoldableScaleRatio.
-  constexpr bool kMayRefuse = kShape.scaling == Scaling::kFolded && kOperand == Real::kF16;
   constexpr Scaling kOtherwise = kMayRefuse ? Scaling::kWeights : kShape.scaling;
   const bool refuses = kMayRefuse && __any_sync(kAllLanes, warp.normalizers[0][0] < 0);
   const float lift =
       refuses ? DecoderOf<kFormats[0], kOtherwise>::kNormalizerLift : FirstDecoder::kNormalizerLift;
   BITKILN_UNROLL
-  for (int i = 0; i < 2 * kWarpStrips; ++i) warp.normalizers[i / 2][i % 2] *= lift;
+  for (int i = 0; i < 2 * kWarpStrips; ++i) {
+    float& normalizer = warp.normalizers[i / 2][i % 2];
+    normalizer = FirstDecoder::kNormalizes ? normalizer * lift : 1;
+  }
+  if constexpr (kShape.byte_operands) prefetch_row_factors(call, tile);
   const auto multiply = [&] {
     BITKILN_UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
@@ -148,6 +151,7 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   if constexpr (kHopper) {
     if (kShape.routed || kTablesApart || call.bias != nullptr) await_previous_kernel();
   }
+  TensorTurns::open(warp.seat);
   for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
   if constexpr (kShape.routed) fill_unrouted(call, index);
   if constexpr (kShape.stages_outputs) await_box_stores();

@@ -20,12 +20,10 @@ BITKILN_INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// a · b + c, kept between `least`, which is not negative, and 1.
-BITKILN_INLINE u32 half_pair_fma_up_to_one(u32 a, u32 b, u32 c, u32 least) {
-  u32 d;
-  asm("fma.rn.sat.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-  asm("max.f16x2 %0, %0, %1;" : "+r"(d) : "r"(least));
-  return d;
+BITKILN_INLINE u32 half_pair_clamp(u32 pair, u32 least, u32 most) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(least));
+  asm("min.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(most));
+  return pair;
 }
 
 template <Real kType>

@@ -31,6 +31,21 @@ BITKILN_INLINE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same without a branch, which would make ptxas serialise the wgmma instructions near it.
+#define BITKILN_BARRIER_IF(operation)                                   \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p bar." operation \
+               " %0, %1;}" ::"r"(barrier),                              \
+               "r"(threads), "r"(u32{wanted})                           \
+               : "memory")
+
+BITKILN_INLINE void sync_threads_if(bool wanted, int barrier, int threads) {
+  BITKILN_BARRIER_IF("sync");
+}
+
+BITKILN_INLINE void arrive_threads_if(bool wanted, int barrier, int threads) {
+  BITKILN_BARRIER_IF("arrive");
+}
+
 BITKILN_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

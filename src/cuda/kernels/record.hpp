@@ -12,8 +12,8 @@
 // l has rows l/4 and l/4 + 8, and 32 *pairs* of neighbouring slots: pair 4·step + i is in row
 // l/4 + 8·(i%2), at slot 16·step + 8·(i/2) + 2·(l%4). The low halves of the lane's words are one
 // stream of fields with each pair's first code, and the high halves another with the second, so
-// one mask extracts a pair. Trellis codes cannot be split so: there the lane's words are one
-// stream, with its 8·bits new bits of each step as a little-endian integer.
+// one mask extracts a pair (see field_of). Trellis codes cannot be split so: there the lane's words
+// are one stream, with its 8·bits new bits of each step as a little-endian integer.
 //
 // A ragged record ends with 64 *marks*: bit j is set if slots 2·j and 2·j + 1 begin a later unit.
 namespace bitkiln::cuda {
@@ -31,8 +31,15 @@ constexpr int kBlockSteps = kBlockSlots / kStepSlots;
 constexpr int pieces(int size, int piece) { return (size + piece - 1) / piece; }
 constexpr int aligned(int size, int alignment) { return pieces(size, alignment) * alignment; }
 
+// Where a pair stands in its lane's streams, and which pair stands there. At 8 bits a word holds
+// two pairs of one row, and so is an operand of the 8-bit tensor cores as it is.
+constexpr int field_of(int pair, int bits) {
+  return bits == 8 ? pair / 4 * 4 + pair % 2 * 2 + pair / 2 % 2 : pair;
+}
+
 // Folding leaves fp16 weights near the subnormals, where a scale this far below its channel's
 // largest starts to lose bits. A matrix that has one gets negative normalizers, and is not folded.
+// Folded weights that round to int8 are not clamped, so a matrix that needs the clamp refuses too.
 constexpr float kFoldableScaleRatio = 32;
 
 constexpr int kFixedNormalizerExponent = -9;
