@@ -65,12 +65,16 @@ bool runs(Isa isa) {
 
 bool is_intel() { return __builtin_cpu_is("intel"); }
 
+// Zen 3 is of the same family, but has no AVX-512.
+bool is_zen4() { return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f"); }
+
 constexpr std::string_view kMinimum = "AVX2, FMA and F16C";
 
 #else
 
 bool runs(Isa isa) { return isa == Isa::kNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 bool is_intel() { return false; }
+bool is_zen4() { return false; }
 
 constexpr std::string_view kMinimum = "NEON with dot products";
 
@@ -116,6 +120,6 @@ Isa chosen_isa() {
   fail("BITKILN_CPU_ISA is '{}'; expected one of {}", wanted, names_of(built_isas()));
 }
 
-bool streams_into_l2() { return is_intel(); }
+bool streams_into_l2() { return is_intel() || is_zen4(); }
 
 }  // namespace bitkiln::cpu
