@@ -21,8 +21,8 @@ std::vector<Isa> supported_isas();
 Isa chosen_isa();
 
 // Whether weights are best prefetched no further than the second-level cache. Intel's first has too
-// few slots for lines that wait on memory, and Zen 4 gains up to a fifth. On AMD's other cores,
-// stopping short costs a tenth.
+// few slots for lines that wait on memory, and Zen 4 gains up to a fifth. On another of AMD's
+// cores, stopping short cost a tenth.
 bool streams_into_l2();
 
 }  // namespace bitkiln::cpu
