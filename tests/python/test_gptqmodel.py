@@ -10,7 +10,7 @@ from accelerate.hooks import remove_hook_from_module
 
 import bitkiln
 from bitkiln.integrations.gptqmodel import machete_runtime_error
-from layers import activations, assert_matches, awq, gptq, layer_vector, relative_error
+from layers import Stored, activations, assert_matches, awq, gptq, layer_vector, relative_error
 from models import write_pair, write_tokenizer
 
 pytest_plugins = ["jit_support"]
@@ -124,6 +124,15 @@ def test_its_own_gpu_layers_run_on_our_operators(gpu, name, no_builds):
         assert_matches(layer(x), stored.expected(x))
 
 
+def with_outputs_repeated(vector, multiple):
+    """For a format whose tensors all have a row for each output."""
+    outputs = len(vector.stored.weight)
+    source = torch.arange(outputs + -outputs % multiple) % outputs
+    tensors = {name: tensor[source] for name, tensor in vector.stored.tensors.items()}
+    stored = Stored(tensors, vector.stored.config, vector.stored.weight[source])
+    return dataclasses.replace(vector, stored=stored, y=vector.y[:, source])
+
+
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
@@ -137,6 +146,8 @@ def test_its_own_gpu_layers_run_on_our_operators(gpu, name, no_builds):
 )
 def test_its_own_gpu_layers_pass_the_golden_vectors(gpu, backend, name, no_builds):
     vector = layer_vector(name)
+    if backend == "awq_gemv":
+        vector = with_outputs_repeated(vector, 64)  # GPTQModel 7.6's class takes no other count
     layer = loaded(vector.stored, gpu, backend)
     assert not type(layer).__name__.startswith("Bitkiln")
     for rows in (torch.arange(1), torch.arange(70) % len(vector.x)):
