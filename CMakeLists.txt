@@ -18,7 +18,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/dependencies.cmake)
 include(cmake/components.cmake)
 
-set(BITKILN_COMPONENTS core formats jit cpu cuda api torch)
+set(BITKILN_COMPONENTS core formats jit cpu cuda model api torch)
 foreach(component IN LISTS BITKILN_COMPONENTS)
   add_subdirectory(src/${component})
 endforeach()

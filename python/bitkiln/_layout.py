@@ -37,7 +37,7 @@ class _WarmCounts(ctypes.Structure):
 
 
 _layout_for = function(
-    "bitkiln_private_layout_for", c_void_p, c_int32, POINTER(_COptions), result=c_int64
+    "bitkiln_private_layout_for", c_void_p, c_int32, POINTER(_COptions), c_int32, result=c_int64
 )
 _facts = function("bitkiln_private_layout_facts", c_int64, result=_Facts)
 _describe = function("bitkiln_private_layout_describe", c_int64, result=c_char_p)
@@ -56,6 +56,8 @@ _warm = function(
 class Options:
     activations: str = "exact"
     batch_invariant: bool = False
+    # The outputs are an MLP's gates, then its ups. This changes only how a GPU packs them.
+    gate_and_up: bool = False
 
     def __post_init__(self) -> None:
         if self.activations not in ACTIVATIONS:
@@ -80,7 +82,8 @@ class Layout:
         if device_type == "cuda":
             offer_nvrtc_of_wheels()
         flags = _COptions(ACTIVATIONS.index(options.activations), bool(options.batch_invariant))
-        return Layout.with_id(_layout_for(weight, DEVICE_TYPES[device_type], flags))
+        device = DEVICE_TYPES[device_type]
+        return Layout.with_id(_layout_for(weight, device, flags, int(options.gate_and_up)))
 
     @staticmethod
     @functools.cache

@@ -18,8 +18,12 @@ struct LayoutFacts {
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_for(const bitkiln_weight* weight,
                                                           int32_t device_type,
                                                           const bitkiln_options* options,
-                                                          int64_t* id) {
-  return guard([&] { *id = layout_for(weight->value, device_type, options_of(options)).id; });
+                                                          int32_t gate_and_up, int64_t* id) {
+  return guard([&] {
+    LayerOptions chosen = options_of(options);
+    chosen.gate_and_up = gate_and_up != 0;
+    *id = layout_for(weight->value, device_type, chosen).id;
+  });
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layout_facts(int64_t id, LayoutFacts* facts) {

@@ -54,8 +54,8 @@ int ragged_grain(int32_t device_type, const LayerOptions& options) {
 
 int64_t id_of(const std::string& key, int32_t device_type, const LayerOptions& options) {
   const std::string identity =
-      text("{} {} {} {}", device_type, static_cast<int>(options.activations),
-           options.batch_invariant, key);
+      text("{} {} {} {} {}", device_type, static_cast<int>(options.activations),
+           options.batch_invariant, options.gate_and_up, key);
   // torch reserves the most negative integers for symbolic ones.
   return static_cast<int64_t>(XXH3_64bits(identity.data(), identity.size()) >> 2);
 }

@@ -16,6 +16,9 @@ void check_pairing(const MatrixFormat& format, Activations activations);
 struct LayerOptions {
   Activations activations = Activations::kExact;
   bool batch_invariant = false;  // a row's result does not depend on the other rows or their number
+  // The outputs are an MLP's gates, then its ups. No result changes, but a backend may pack each
+  // gate beside its up, so that a decoder's multiplication can apply the activation itself.
+  bool gate_and_up = false;
 
   bool operator==(const LayerOptions&) const = default;
 };

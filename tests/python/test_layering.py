@@ -14,7 +14,8 @@ MAY_INCLUDE = {
     "jit": {"core"},
     "cpu": {"core"},
     "cuda": {"core", "jit"},
-    "api": {"bitkiln", "core", "formats", "jit", "cpu", "cuda"},
+    "model": {"core"},
+    "api": {"bitkiln", "core", "formats", "jit", "cpu", "cuda", "model"},
     "torch": {"bitkiln", "core", "api"},
 }
 
