@@ -1,81 +1,91 @@
-"""Layers that take the same input and run as one, while each remains a module of its own."""
+"""Layers that take the same input and share one packed tensor, while each remains a module.
+
+Nothing here outlives a call. The block that owns the input asks the group for all the outputs at
+once; a part that is called by itself multiplies by the whole, and returns a copy of its share.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from bitkiln._errors import Error
 from bitkiln._layout import Layout, Options
 from bitkiln._linear import Linear
-from bitkiln._operators import needs_gradient
 from bitkiln._weight import Weight
 
 
-def _circumstances(x: torch.Tensor) -> tuple[int, bool] | None:
-    """What, besides the tensor itself, must not have changed for a kept result to be right."""
-    if is_compiling():
-        return None
-    return 0 if x.is_inference() else x._version, torch.is_grad_enabled()
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """Where each part's outputs lie among those of the whole: one part after another."""
 
+    sizes: tuple[int, ...]
 
-class _Group:
-    def __init__(self, parts: list[FusedPart]) -> None:
-        self.parts = parts
-        # An input, its circumstances, the whole output, and the parts that have yet to take theirs.
-        # One tuple, so that threads can only miss each other's results.
-        self.kept: tuple[torch.Tensor, Any, torch.Tensor, tuple[int, ...]] | None = None
-        self._bias: torch.Tensor | None = None
-        self._bias_addresses: list[int] = []
+    def split(self, whole: torch.Tensor) -> list[torch.Tensor]:
+        """[..., N] -> each part's outputs, which may be views."""
+        return [whole.narrow(-1, sum(self.sizes[:i]), n) for i, n in enumerate(self.sizes)]
 
-    def bias(self) -> torch.Tensor | None:
-        biases: list[Any] = [part._parameters["bias"] for part in self.parts]
-        present = [bias for bias in biases if bias is not None]
+    def join(self, parts: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+        """The inverse of split(), with zeros for a part that is None; None if all are."""
+        present = [part for part in parts if part is not None]
         if not present:
             return None
-        if is_compiling() or needs_gradient(*present):
-            return self._joined(biases, present[0])
-        if self._bias_addresses != [0 if bias is None else bias.data_ptr() for bias in biases]:
-            # Each part's bias becomes a view of the whole, which therefore follows any update.
-            with torch.inference_mode(False), torch.no_grad():
-                self._bias = self._joined(biases, present[0])
-                for part, bias in zip(self.parts, biases, strict=True):
-                    if bias is not None:
-                        bias.data = self._bias.narrow(0, part._first, part.out_features)
-            self._bias_addresses = [0 if bias is None else bias.data_ptr() for bias in biases]
-        return self._bias
+        pairs = zip(parts, self.sizes, strict=True)
+        return torch.cat([present[0].new_zeros(n) if part is None else part for part, n in pairs])
 
-    def _joined(self, biases: list[Any], example: torch.Tensor) -> torch.Tensor:
-        sizes = [part.out_features for part in self.parts]
-        pairs = zip(biases, sizes, strict=True)
-        return torch.cat([example.new_zeros(n) if bias is None else bias for bias, n in pairs])
+    def weight_of(self, whole: Weight, index: int) -> Weight:
+        first = sum(self.sizes[:index])
+        return whole.shard(0, first, first + self.sizes[index])
+
+    def join_weights(self, parts: Sequence[Weight]) -> Weight:
+        return Weight.concat(parts)
+
+
+class Group:
+    """The one wide layer behind several parts. The first part holds its packed tensor."""
+
+    def __init__(self, parts: list[FusedPart], arrangement: Arrangement) -> None:
+        self.parts, self.arrangement = parts, arrangement
+
+    @staticmethod
+    def of(layers: Sequence[Any]) -> Group | None:
+        """The group whose parts are exactly these layers, in this order."""
+        if type(layers[0]) is not FusedPart:
+            return None
+        group = layers[0]._group
+        if len(layers) != len(group.parts):
+            return None
+        return group if all(a is b for a, b in zip(layers, group.parts, strict=True)) else None
+
+    @property
+    def layout(self) -> Layout:
+        return self.parts[0]._layout
+
+    @property
+    def packed(self) -> torch.Tensor:
+        return self.parts[0]._packed
+
+    def bias(self) -> torch.Tensor | None:
+        """A new tensor with the parts' biases as they are now."""
+        return self.arrangement.join([part._parameters["bias"] for part in self.parts])
+
+    def multiply(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Every part's output, from one multiplication. They may be views of one tensor."""
+        return self.arrangement.split(self.parts[0]._multiply(x, self.bias()))
 
 
 class FusedPart(Linear):
-    """The first part called with an input multiplies for all, and keeps the others' results.
-
-    The first part of the group holds the packed tensor; the others have none.
-    """
-
-    _group: _Group
+    _group: Group
     _index: int
-    _first: int  # of its outputs among the group's
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        group, index = self._group, self._index
-        kept, circumstances = group.kept, _circumstances(input)
-        if kept is not None and kept[0] is input and kept[1] == circumstances and index in kept[3]:
-            whole, waiting = kept[2], kept[3]
-        else:
-            whole = group.parts[0]._multiply(input, group.bias())
-            waiting = tuple(range(len(group.parts)))
-        waiting = tuple([other for other in waiting if other != index])
-        group.kept = (input, circumstances, whole, waiting) if waiting else None
-        return whole.narrow(-1, self._first, self.out_features)
+        group = self._group
+        bias = group.arrangement.join([self.bias if p is self else None for p in group.parts])
+        share = group.arrangement.split(self._holder._multiply(input, bias))[self._index]
+        return share.clone(memory_format=torch.contiguous_format)
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +107,7 @@ class FusedPart(Linear):
         return self._layout.unpack(self._holder._packed)
 
     def _unpack(self) -> Weight:
-        return self._whole().shard(0, self._first, self._first + self.out_features)
+        return self._group.arrangement.weight_of(self._whole(), self._index)
 
     def _packing_for(self, device_type: str) -> tuple[Layout, torch.Tensor]:
         return self._packing(self._weights(), device_type, torch.device("cpu"))
@@ -113,20 +123,18 @@ class FusedPart(Linear):
         self._holder._pack([self._whole()], device)
 
     def _move(self, device: torch.device) -> None:
-        self._group.kept = None
         Linear._move(self._holder, device)
 
     def _load_weights(self, weights: Iterable[Weight]) -> None:
         (weight,) = weights
         parts = self._group.parts
-        self._group.kept = None
         if self._device.type == "meta":
             raise Error(f"{self._name}: a fused layer loads a state only where it has a weight")
         if torch.equal(weight.saved(), self._unpack().saved()):
             return
         each = [weight if part is self else part._unpack() for part in parts]
         try:
-            whole = Weight.concat(each)
+            whole = self._group.arrangement.join_weights(each)
         except Error:
             self._dissolve(each)
         else:
@@ -137,7 +145,7 @@ class FusedPart(Linear):
         device = self._device
         for part, weight in zip(self._group.parts, weights, strict=True):
             part.__class__ = Linear  # type: ignore[assignment]
-            del part._group, part._index, part._first
+            del part._group, part._index
             part._pack([weight], device)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -154,11 +162,11 @@ def fuse(
     offload: bool,
 ) -> Iterator[FusedPart]:
     """A layer for each of the named `weights`, whose concatenation is `whole`."""
-    group = _Group([FusedPart.__new__(FusedPart) for _ in weights])
-    firsts = itertools.accumulate((weight.shape[0] for weight in weights.values()), initial=0)
+    arrangement = Arrangement(tuple(weight.shape[0] for weight in weights.values()))
+    group = Group([FusedPart.__new__(FusedPart) for _ in weights], arrangement)
     for index, (part, (name, weight)) in enumerate(zip(group.parts, weights.items(), strict=True)):
         part._start(options, name, dtype, device if offload else None)
-        part._group, part._index, part._first = group, index, next(firsts)
+        part._group, part._index = group, index
         part.out_features, part.in_features = weight.shape
     group.parts[0]._pack([whole], device)
     for part, weight in zip(group.parts, weights.values(), strict=True):

@@ -27,7 +27,14 @@ from bitkiln.integrations.transformers import _parallel, _saving
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._request import Request
 from bitkiln.integrations.transformers._sources import Source, find_sources
-from bitkiln.integrations.transformers._units import ExpertsUnit, Placement, Unit, make_units
+from bitkiln.integrations.transformers._units import (
+    ExpertsUnit,
+    Placement,
+    Unit,
+    make_units,
+    unfuse_hooked,
+)
+from bitkiln.integrations.transformers.generation import install, uninstall
 
 _METHOD = "bitkiln"
 # Parts of reading and packing a layer use one thread, so several layers are in flight at once.
@@ -156,7 +163,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             )
             self.remove_quantization_config(model)
         else:
-            self._load(model, units)
+            self._load(model, list(unfuse_hooked(model, units)))
+            install(model)
             model.config.quantization_config = _saving.stored_config(self)
             model.save_pretrained = functools.partial(_saving.save_pretrained, model)
         if self.request.ranks > 1:
@@ -203,6 +211,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, module in dense.items():
             model.set_submodule(name, module)
         vars(model).pop("save_pretrained", None)
+        uninstall(model)
         return model
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import collections
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +20,7 @@ from bitkiln._linear import Linear
 from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._sources import EXPERT, Source
-
-# Siblings that take the same input.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+from bitkiln.integrations.transformers.generation import fusable_children
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,15 +141,19 @@ def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator
         else:
             linears[source.name] = source
 
-    for parent, leaves in itertools.product(modules, _FUSED if should_fuse else ()):
-        names = [f"{parent}.{leaf}" for leaf in leaves]
-        if all(name in linears for name in names) and _share_an_input(model, parent):
+    for parent, block in modules.items() if should_fuse else ():
+        names = [f"{parent}.{leaf}" for leaf in fusable_children(block)]
+        if names and all(name in linears for name in names):
             yield LinearUnit([linears.pop(name) for name in names])
     yield from (LinearUnit([source]) for source in linears.values())
     yield from (ExpertsUnit(name, modules[name], members) for name, members in stacks.items())
 
 
-def _share_an_input(model: Any, parent: str) -> bool:
-    """Not in attention from one sequence to another."""
-    described = f"{parent} {type(model.get_submodule(parent)).__name__}".lower()
-    return not model.config.is_encoder_decoder and "cross" not in described
+def unfuse_hooked(model: Any, units: list[Unit]) -> Iterator[Unit]:
+    """Where a device map has put hooks on the layers, their block will call each by itself."""
+    for unit in units:
+        is_linear = isinstance(unit, LinearUnit)
+        if is_linear and hasattr(model.get_submodule(unit.sources[0].name), "_hf_hook"):
+            yield from (LinearUnit(sources) for sources in unit.sources_by_module().values())
+        else:
+            yield unit

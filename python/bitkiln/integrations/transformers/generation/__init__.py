@@ -1,0 +1,6 @@
+"""Makes a loaded model of Transformers run fast: fused blocks, and the loop of generate()."""
+
+from bitkiln.integrations.transformers.generation._fused_blocks import fusable_children
+from bitkiln.integrations.transformers.generation._install import install, uninstall
+
+__all__ = ["fusable_children", "install", "uninstall"]

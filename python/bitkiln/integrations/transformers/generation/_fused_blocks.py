@@ -1,0 +1,143 @@
+"""Attention and MLP blocks that multiply their input by q, k and v, or gate and up, at once.
+
+Such a block still runs Transformers' own forward. For the length of one call, that forward gets a
+stand-in for `self`, whose projections hand out their shares of the one wide product.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitkiln._fusion import Group
+from bitkiln.integrations.transformers.generation._hooks import has_global_hooks, is_intercepted
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_GATE_UP = ("gate_proj", "up_proj")
+
+# The forward of each of these classes passes its first argument, unchanged, to each of those
+# children. A test holds the table against Transformers' source.
+_WITH_ATTENTION_AND_MLP = (
+    *("Cohere", "Cohere2", "Dots1", "Ernie4_5", "Ernie4_5_Moe", "Exaone4", "Gemma", "Gemma2"),
+    *("Gemma3", "Glm4Moe", "Granite", "Helium", "HunYuanDenseV1", "HunYuanMoEV1", "Jamba", "Llama"),
+    *("Llama4Text", "Ministral", "Ministral3", "Mistral", "Olmo", "Olmo2", "Olmo3", "Olmoe"),
+    *("Qwen2", "Qwen2Moe", "Qwen2_5_VL", "Qwen3", "Qwen3Moe", "Qwen3Next", "Qwen3VLMoeText"),
+    *("Qwen3VLText", "Qwen3_5", "Qwen3_5Moe", "SeedOss", "SmolLM3", "StableLm"),
+)
+_WITH_ATTENTION = (
+    *("Apertus", "Arcee", "Glm", "Glm4", "GPTJ", "GptOss", "GraniteMoe", "GraniteMoeHybrid"),
+    *("Lfm2", "MiniMaxM2", "Mixtral", "Nemotron", "OPT", "Phi", "Phimoe", "Qwen2VL", "Starcoder2"),
+)
+_WITH_MLP = ("DeepseekV2", "DeepseekV3")
+FUSABLE_CHILDREN: dict[str, tuple[str, ...]] = {
+    **{f"{family}Attention": _QKV for family in (*_WITH_ATTENTION_AND_MLP, *_WITH_ATTENTION)},
+    **{f"{family}MLP": _GATE_UP for family in (*_WITH_ATTENTION_AND_MLP, *_WITH_MLP)},
+}
+
+
+def fusable_children(block: nn.Module) -> tuple[str, ...]:
+    """The children that this block can multiply by at once; none, unless its class is known."""
+    kind = original_class(block)
+    is_known = kind.__module__.startswith("transformers.models.") and not is_intercepted(block)
+    return FUSABLE_CHILDREN.get(kind.__name__, ()) if is_known else ()
+
+
+def original_class(module: nn.Module) -> Any:
+    return vars(type(module)).get("_unfused_class", type(module))
+
+
+def adopt(block: nn.Module) -> None:
+    names = fusable_children(block)
+    if names and Group.of([getattr(block, name) for name in names]):
+        block.__class__ = _fusing_class(original_class(block))
+
+
+def release(block: nn.Module) -> None:
+    block.__class__ = original_class(block)
+
+
+class _StandIn:
+    """A module as it is, but for some of its children."""
+
+    def __init__(self, module: nn.Module, children: dict[str, Any]) -> None:
+        object.__setattr__(self, "_module", module)
+        for name, child in children.items():
+            object.__setattr__(self, name, child)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    # A user's attention function is given the stand-in, and may keep notes on or under it.
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(other == self._module)
+
+
+def _is_plain_lora(child: Any) -> bool:
+    """PEFT's LoRA adds to what its base layer returns for the same input."""
+    kind = type(child)
+    is_lora = kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ == "Linear"
+    return is_lora and not child.lora_variant and not child.merged
+
+
+def _undisturbed_group(children: list[Any]) -> Group | None:
+    """The children's group, unless calling one of them might do more than multiply."""
+    if has_global_hooks():
+        return None
+    layers = []
+    for child in children:
+        is_lora = _is_plain_lora(child)
+        if any(is_intercepted(module) for module in (child.modules() if is_lora else [child])):
+            return None
+        layers.append(child.base_layer if is_lora else child)
+    return Group.of(layers)
+
+
+def _answering(child: Any, x: torch.Tensor, share: torch.Tensor) -> Callable[..., Any]:
+    """A callable that does what `child` does, given that its layer turns `x` into `share`."""
+    if _is_plain_lora(child):
+        adapter = _StandIn(child, {"base_layer": _answering(child.base_layer, x, share)})
+        return functools.partial(type(child).forward, adapter)
+    return lambda given: share if given is x else child(given)
+
+
+@functools.cache
+def _fusing_class(base: Any) -> Any:
+    names, known_forward = FUSABLE_CHILDREN[base.__name__], base.forward
+    is_transformers_own = known_forward.__module__ == base.__module__
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        x = arguments[0] if arguments else keywords.get("hidden_states")
+        children = [getattr(self, name) for name in names]
+        is_known = is_transformers_own and base.forward is known_forward
+        group = _undisturbed_group(children) if is_known else None
+        if group is None or x is None:
+            return base.forward(self, *arguments, **keywords)
+        shares = group.multiply(x)
+        # A hook on a later child, such as the activation, expects a tensor of its own.
+        if any(is_intercepted(child) for child in self.children()):
+            shares = [share.clone(memory_format=torch.contiguous_format) for share in shares]
+        answers = {names[i]: _answering(children[i], x, shares[i]) for i in range(len(names))}
+        return known_forward(_StandIn(self, answers), *arguments, **keywords)
+
+    def reduce(self: Any, _protocol: Any) -> tuple[Any, ...]:
+        # A pickle holds its layers unfused, and so Transformers' own class.
+        return object.__new__, (base,), self.__getstate__()
+
+    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "__deepcopy__": deep_copy}
+    return type(base.__name__, (base,), {**members, "_unfused_class": base, "__module__": __name__})
