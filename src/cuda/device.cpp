@@ -52,8 +52,9 @@ std::string Device::arch() const {
 int device_count() { return why_unavailable().empty() ? static_cast<int>(devices().size()) : 0; }
 
 int driver_version() {
+  static const DriverFunction<int*> get_version("cuDriverGetVersion");
   int version = 0;
-  DriverFunction<int*>("cuDriverGetVersion")(&version);
+  get_version(&version);
   return version;
 }
 

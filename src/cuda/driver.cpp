@@ -71,12 +71,16 @@ void throw_driver_error(std::string_view function, int status) {
 
 OnDevice::OnDevice(int device) {
   static const DriverFunction<Handle*> get_current("cuCtxGetCurrent");
+  static const DriverFunction<int*> get_device("cuCtxGetDevice");
   static const DriverFunction<Handle> push("cuCtxPushCurrent_v2");
-  Handle wanted = primary_context(device);
   Handle current = nullptr;
   get_current(&current);
-  if (current == wanted) return;
-  push(wanted);
+  if (current != nullptr) {
+    int current_device = 0;
+    get_device(&current_device);
+    if (current_device == device) return;
+  }
+  push(primary_context(device));
   pushed_ = true;
 }
 

@@ -34,7 +34,8 @@ class DriverFunction {
   int (*function_)(Args...);
 };
 
-// Makes a device's primary context current on this thread until the end of the scope.
+// Until the end of the scope, this thread has a context on the device: the caller's own if one is
+// current, such as a green context, and otherwise the primary one.
 class OnDevice {
  public:
   explicit OnDevice(int device);

@@ -28,7 +28,7 @@ struct LaunchConfig {
 constexpr int kStaticSharedBytes = 1;
 constexpr int kMaxDynamicSharedBytes = 8;
 
-// Lets this thread load a module although a graph is being captured.
+// Lets this thread load a kernel although a graph is being captured.
 class RelaxedCapture {
  public:
   RelaxedCapture() { exchange_(&mode_); }
@@ -41,21 +41,15 @@ class RelaxedCapture {
   int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
 };
 
-Handle load(const KernelSource& source, int index) {
-  const jit::Cubin cubin = compile(source, device(index), driver_version());
-  const OnDevice on_device(index);
-  const RelaxedCapture relaxed;
-  Handle module = nullptr;
-  Handle function = nullptr;
-  int static_bytes = 0;
-  DriverFunction<Handle*, const void*>("cuModuleLoadData")(&module, cubin.image.data());
-  DriverFunction<Handle*, Handle, const char*>("cuModuleGetFunction")(&function, module,
-                                                                      source.entry.c_str());
-  DriverFunction<int*, int, Handle>("cuFuncGetAttribute")(&static_bytes, kStaticSharedBytes,
-                                                          function);
-  DriverFunction<Handle, int, int>("cuFuncSetAttribute")(
-      function, kMaxDynamicSharedBytes, device(index).shared_memory - static_bytes);
-  return function;
+// Graphs have edges for programmatic dependent launch (PDL) only from this driver on.
+constexpr int kOldestDriverWithPdlInGraphs = 12030;
+
+bool stream_allows_pdl(void* stream) {
+  static const DriverFunction<void*, int*> get_capture_status("cuStreamIsCapturing");
+  if (driver_version() >= kOldestDriverWithPdlInGraphs) return true;
+  int status = 0;
+  get_capture_status(stream, &status);
+  return status == 0;  // CU_STREAM_CAPTURE_STATUS_NONE
 }
 
 }  // namespace
@@ -74,18 +68,40 @@ const Kernel& Kernel::of(const KernelSource& source, int device) {
 void Kernel::load_all(const std::vector<const Kernel*>& kernels) {
   std::vector<const Kernel*> missing;
   for (const Kernel* kernel : kernels) {
-    if (kernel->function_.load() == nullptr && std::ranges::count(missing, kernel) == 0) {
+    if (kernel->handle_.load() == nullptr && std::ranges::count(missing, kernel) == 0) {
       missing.push_back(kernel);
     }
   }
-  own_threads().for_each(std::ssize(missing), [&](int64_t i) { missing[i]->function(); });
+  std::vector<jit::Cubin> cubins(missing.size());
+  own_threads().for_each(std::ssize(missing), [&](int64_t i) { cubins[i] = missing[i]->cubin(); });
+  // Only this thread has the caller's context.
+  for (size_t i = 0; i < missing.size(); ++i) missing[i]->load(cubins[i]);
 }
 
-Handle Kernel::function() const {
-  if (Handle loaded = function_.load(std::memory_order_acquire)) return loaded;
+jit::Cubin Kernel::cubin() const { return compile(source_, device(device_), driver_version()); }
+
+// Unlike a module, a library belongs to no context: the driver loads it into each that launches it.
+Handle Kernel::load(const jit::Cubin& cubin) const {
   const std::scoped_lock lock(loading_);
-  if (function_.load() == nullptr) function_.store(load(source_, device_));
-  return function_.load();
+  if (Handle loaded = handle_.load()) return loaded;
+  const OnDevice on_device(device_);
+  const RelaxedCapture relaxed;
+  Handle library = nullptr;
+  Handle kernel = nullptr;
+  Handle function = nullptr;
+  int static_bytes = 0;
+  DriverFunction<Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned>(
+      "cuLibraryLoadData")(&library, cubin.image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  DriverFunction<Handle*, Handle, const char*>("cuLibraryGetKernel")(&kernel, library,
+                                                                     source_.entry.c_str());
+  // Loads the code into the current context now, so that the first launch does not wait for that.
+  DriverFunction<Handle*, Handle>("cuKernelGetFunction")(&function, kernel);
+  DriverFunction<int*, int, Handle, int>("cuKernelGetAttribute")(&static_bytes, kStaticSharedBytes,
+                                                                 kernel, device_);
+  DriverFunction<int, int, Handle, int>("cuKernelSetAttribute")(
+      kMaxDynamicSharedBytes, device(device_).shared_memory - static_bytes, kernel, device_);
+  handle_.store(kernel, std::memory_order_release);
+  return kernel;
 }
 
 void Kernel::launch(const Launch& launch, const void* arguments) const {
@@ -95,7 +111,7 @@ void Kernel::launch(const Launch& launch, const void* arguments) const {
   int count = 0;
   if (launch.cluster > 1)
     attributes[count++] = {LaunchAttribute::kClusterSize, {launch.cluster, 1, 1}};
-  if (launch.overlaps_previous)
+  if (launch.overlaps_previous && stream_allows_pdl(launch.stream))
     attributes[count++] = {LaunchAttribute::kProgrammaticSerialization, {1}};
   const LaunchConfig config{{launch.blocks_x, launch.blocks_y, 1},
                             {launch.threads, 1, 1},
@@ -103,7 +119,9 @@ void Kernel::launch(const Launch& launch, const void* arguments) const {
                             launch.stream,
                             attributes.data(),
                             count};
-  launch_kernel(&config, function(), &arguments, nullptr);
+  Handle kernel = handle_.load(std::memory_order_acquire);
+  if (kernel == nullptr) kernel = load(cubin());
+  launch_kernel(&config, kernel, &arguments, nullptr);
 }
 
 }  // namespace bitkiln::cuda

@@ -23,8 +23,8 @@ struct Launch {
   void* stream = nullptr;
 };
 
-// One kernel on one device. It is compiled and loaded when first needed, and then kept for the life
-// of the process, since a captured graph may refer to it.
+// One kernel on one device, in any of its contexts. It is compiled and loaded when first needed,
+// and then kept for the life of the process, since a captured graph may refer to it.
 class Kernel {
  public:
   // Equal sources give the same Kernel.
@@ -33,18 +33,19 @@ class Kernel {
   // Loads those that are not loaded yet, compiling them side by side.
   static void load_all(const std::vector<const Kernel*>& kernels);
 
-  // The device's context must be current.
+  // A context of the device must be current.
   void launch(const Launch& launch, const void* arguments) const;
 
   Kernel(KernelSource source, int device) : source_(std::move(source)), device_(device) {}
 
  private:
-  Handle function() const;
+  jit::Cubin cubin() const;
+  Handle load(const jit::Cubin& cubin) const;
 
   KernelSource source_;
   int device_;
   mutable std::mutex loading_;
-  mutable std::atomic<Handle> function_ = nullptr;
+  mutable std::atomic<Handle> handle_ = nullptr;  // a CUkernel
 };
 
 }  // namespace bitkiln::cuda

@@ -91,12 +91,13 @@ std::vector<std::string> options_for(const NvrtcLibrary& nvrtc, const std::strin
   return options;
 }
 
-Cubin compile(const NvrtcLibrary& nvrtc, const CubinRequest& request) {
+Cubin compile(const NvrtcTarget& target, const CubinRequest& request) {
+  const NvrtcLibrary& nvrtc = *target.library;
   Cubin cubin;
   const auto check = [&](int status) {
     if (status == 0) return;
     fail("NVRTC {} cannot compile {} for {}: {}\n{}", cuda_version_text(nvrtc.version),
-         request.label, request.arch, nvrtc.error_string(status), cubin.report);
+         request.label, target.arch, nvrtc.error_string(status), cubin.report);
   };
   std::vector<std::string> names;
   std::vector<std::string> texts;
@@ -111,7 +112,7 @@ Cubin compile(const NvrtcLibrary& nvrtc, const CubinRequest& request) {
   const std::unique_ptr<NvrtcLibrary::Program, int (*)(NvrtcLibrary::Program*)> owner(
       &program, nvrtc.destroy_program);
 
-  const std::vector<std::string> options = options_for(nvrtc, request.arch);
+  const std::vector<std::string> options = options_for(nvrtc, target.arch);
   const int status =
       nvrtc.compile_program(program, static_cast<int>(options.size()), pointers(options).data());
   size_t size = 0;
@@ -122,7 +123,6 @@ Cubin compile(const NvrtcLibrary& nvrtc, const CubinRequest& request) {
   check(status);
 
   check(nvrtc.cubin_size(program, &size));
-  if (size == 0) fail("'{}' is not a real GPU architecture such as sm_90a", request.arch);
   cubin.image.resize(size);
   check(nvrtc.cubin(program, cubin.image.data()));
   return cubin;
@@ -140,11 +140,11 @@ Cubin compile_cubin(const CubinRequest& request) {
   if (auto cubin = find(store, key, request.driver_version)) return std::move(*cubin);
 
   const auto start = std::chrono::steady_clock::now();
-  const NvrtcLibrary& nvrtc = nvrtc_library(request.driver_version);
-  Cubin cubin = compile(nvrtc, request);
+  const NvrtcTarget target = nvrtc_target(request.driver_version, request.arch);
+  Cubin cubin = compile(target, request);
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
   log(text("compiled {} in {:.2f} s", key.label, taken.count()));
-  keep(store, key, cubin, nvrtc.version);
+  keep(store, key, cubin, target.library->version);
   return cubin;
 }
 

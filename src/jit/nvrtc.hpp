@@ -15,7 +15,7 @@ struct CubinRequest {
   std::string label;  // for people: the log and the cache's listing
   std::string source;
   std::span<const SourceFile> headers;
-  std::string arch;  // "sm_90a"
+  std::string arch;  // the GPU's: "sm_90a"
   // As the driver counts: 12080 for 12.8. A driver loads cubins of its own major version and older
   // ones. 0 means any.
   int driver_version = 0;
@@ -31,7 +31,7 @@ struct Cubin {
 // Threads may compile at once. With BITKILN_CACHE_ONLY set, a miss is an error.
 Cubin compile_cubin(const CubinRequest& request);
 
-// The version of the NVRTC that compiles, as the driver counts: 13000 for 13.0. Throws, saying how
+// The version of the preferred NVRTC, as the driver counts: 13000 for 13.0. Throws, saying how
 // to get one, if there is none, and naming both versions if all are too new for the driver.
 int nvrtc_version(int driver_version = 0);
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 namespace bitkiln::jit {
 
@@ -11,7 +12,8 @@ struct NvrtcLibrary {
   using Program = struct NvrtcProgram*;
 
   std::string path;
-  int version = 0;  // 13000 for 13.0
+  int version = 0;                // 13000 for 13.0
+  std::vector<int> capabilities;  // those that it compiles for: 90 for sm_90 and sm_90a
 
   const char* (*error_string)(int status) = nullptr;
   int (*create_program)(Program*, const char* source, const char* name, int header_count,
@@ -36,5 +38,14 @@ std::string cuda_version_text(int version);
 
 // The preferred NVRTC among those whose cubins the driver loads. It stays loaded.
 const NvrtcLibrary& nvrtc_library(int driver_version);
+
+struct NvrtcTarget {
+  const NvrtcLibrary* library = nullptr;
+  std::string arch;  // what to compile for
+};
+
+// The preferred NVRTC that lists `arch`. Failing that, one that lists an earlier architecture whose
+// cubins run on it. Throws, naming those that were found, if there is neither.
+NvrtcTarget nvrtc_target(int driver_version, const std::string& arch);
 
 }  // namespace bitkiln::jit

@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "core/error.hpp"
+#include "cuda/compiling.hpp"
 #include "cuda/foreign.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/problems.hpp"
@@ -17,31 +17,8 @@
 namespace bitkiln::cuda {
 namespace {
 
-class Compiles : public ::testing::TestWithParam<const char*> {
+class Compiles : public testing::Compiles {
  protected:
-  void SetUp() override {
-    try {
-      jit::nvrtc_version();
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
-  }
-
-  static void expect_clean(const KernelSource& source, const Device& device) {
-    const jit::Cubin cubin = compile(source, device, 0);
-    EXPECT_FALSE(cubin.image.empty());
-    if (device.capability != 90) return;
-    EXPECT_NE(cubin.report.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
-        << source.text << cubin.report;
-    EXPECT_EQ(cubin.report.find("Performance Loss"), std::string::npos)
-        << source.text << cubin.report;
-  }
-
-  static void expect_all_clean(const std::vector<KernelSource>& sources, const Device& device) {
-    own_threads().for_each(std::ssize(sources),
-                           [&](int64_t i) { expect_clean(sources[i], device); });
-  }
-
   // Every kernel that a layer of this size may run, or those for few and for many rows.
   static void expect_kernels_clean(const Problem& problem, bool all) {
     const Planner planner(problem);

@@ -1,5 +1,6 @@
 // Asks for one kernel and says how it came. The tests steer it by variables:
-//   NVRTC_DIRECTORY, DRIVER_VERSION, and FAULT, which is "lagging" or "full".
+//   NVRTC_DIRECTORY, SECOND_NVRTC_DIRECTORY, DRIVER_VERSION, FAULT, which is "lagging" or "full",
+//   and ARCH, with which it prints the compiler's log instead.
 
 #include <fcntl.h>
 #include <sys/syscall.h>
@@ -35,12 +36,20 @@ extern "C" ssize_t write(int file, const void* bytes, size_t size) {
 
 int main() {
   try {
-    if (const std::string directory = environment("NVRTC_DIRECTORY"); !directory.empty()) {
-      jit::add_nvrtc_directory(directory);
+    for (const char* variable : {"NVRTC_DIRECTORY", "SECOND_NVRTC_DIRECTORY"}) {
+      if (!environment(variable).empty()) jit::add_nvrtc_directory(environment(variable));
     }
+    const std::string arch = environment("ARCH");
     const std::string source = "extern \"C\" __global__ void one(float* x) { *x = 1; }";
-    const jit::Cubin cubin = jit::compile_cubin(
-        {"one", source, {}, "sm_80", std::atoi(environment("DRIVER_VERSION").c_str())});
+    const jit::Cubin cubin = jit::compile_cubin({"one",
+                                                 source,
+                                                 {},
+                                                 arch.empty() ? "sm_80" : arch,
+                                                 std::atoi(environment("DRIVER_VERSION").c_str())});
+    if (!arch.empty()) {
+      std::printf("%s", cubin.report.c_str());
+      return 0;
+    }
     const bool loaded = jit::read_file("/proc/self/maps")->find("libnvrtc") != std::string::npos;
     const char* maker = cubin.image == source                ? "the stand-in"
                         : cubin.image.starts_with("\177ELF") ? "NVRTC"

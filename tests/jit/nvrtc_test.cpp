@@ -117,6 +117,41 @@ TEST_F(KernelCache, TheDriverMayBeOlderThanTheCompilerWithinAMajorVersion) {
   EXPECT_TRUE(has(refusal, "NVRTC 12.9"));
 }
 
+// The stand-ins of these versions are offered in turn, to a driver that rules out NVRTC 13.
+std::string compiled_for(const std::string& arch, const char* first, const char* second) {
+  const fs::path stand_ins = fs::path(STAND_IN_NVRTC_DIRECTORY).parent_path();
+  return client({{"ARCH", arch},
+                 {"DRIVER_VERSION", "12090"},
+                 {"NVRTC_DIRECTORY", stand_ins / first},
+                 {"SECOND_NVRTC_DIRECTORY", stand_ins / second}});
+}
+
+using ChoiceOfNvrtc = WithCache;
+
+TEST_F(ChoiceOfNvrtc, IsTheFirstThatListsTheArchitecture) {
+  EXPECT_EQ(compiled_for("sm_90a", "12.6", "12.9"), "12.6 for sm_90a");
+  EXPECT_EQ(compiled_for("sm_120", "12.6", "12.8"), "12.8 for sm_120");
+  EXPECT_EQ(compiled_for("sm_103", "12.8", "12.9"), "12.9 for sm_103");
+}
+
+TEST_F(ChoiceOfNvrtc, FallsBackToTheFirstArchitectureOfTheMajorVersion) {
+  EXPECT_EQ(compiled_for("sm_109", "12.6", "12.8"), "12.8 for sm_100");
+  if (failure_of([] { nvrtc_version(12090); }) == "no failure")
+    GTEST_SKIP() << "this machine's own NVRTC 12 may list sm_103 and sm_121";
+  EXPECT_EQ(compiled_for("sm_103", "12.6", "12.8"), "12.8 for sm_100");
+  EXPECT_EQ(compiled_for("sm_121", "12.6", "12.8"), "12.8 for sm_120");
+}
+
+TEST_F(ChoiceOfNvrtc, NamesThoseFoundIfNoneWillDo) {
+  for (const std::string arch : {"sm_110", "sm_109a"}) {
+    const std::string refusal = compiled_for(arch, "12.6", "12.8");
+    EXPECT_TRUE(has(refusal, "compiles for " + arch));
+    EXPECT_TRUE(has(refusal, "NVRTC 12.6"));
+    EXPECT_TRUE(has(refusal, "NVRTC 12.8"));
+  }
+  EXPECT_TRUE(has(compiled_for("compute_80", "12.6", "12.8"), "not a real GPU architecture"));
+}
+
 class RealNvrtc : public WithCache {
  protected:
   void SetUp() override {
