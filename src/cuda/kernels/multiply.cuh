@@ -96,7 +96,8 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
         prefetch_line(share.unit_factors + i);
     });
   }
-  constexpr Scaling kOtherwise = kMayRefuse ? Scaling::kWeights : kShape.scaling;
+  // NVRTC 12.6 rejects a conditional of an enumerator and a const member, so the member is copied.
+  constexpr Scaling kOtherwise = kMayRefuse ? Scaling::kWeights : Scaling{kShape.scaling};
   const bool refuses = kMayRefuse && __any_sync(kAllLanes, warp.normalizers[0][0] < 0);
   const float lift =
       refuses ? DecoderOf<kFormats[0], kOtherwise>::kNormalizerLift : FirstDecoder::kNormalizerLift;
