@@ -32,7 +32,7 @@ class _Facts(ctypes.Structure):
     )
 
 
-class _WarmCounts(ctypes.Structure):
+class WarmCounts(ctypes.Structure):
     _fields_ = (("compiled", c_int32), ("cached", c_int32))
 
 
@@ -48,7 +48,7 @@ _explain = function(
     "bitkiln_private_layout_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
 )
 _warm = function(
-    "bitkiln_private_layout_warm", c_int64, c_int32, c_char_p, c_int32, result=_WarmCounts
+    "bitkiln_private_layout_warm", c_int64, c_int32, c_char_p, c_int32, result=WarmCounts
 )
 
 

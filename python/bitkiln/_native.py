@@ -88,4 +88,5 @@ class Handle:
         self._free.restype = None
 
     def __del__(self) -> None:
-        self._free(self._as_parameter_)
+        if "_free" in vars(self):  # a subclass may fail before it has a pointer
+            self._free(self._as_parameter_)

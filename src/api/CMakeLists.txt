@@ -3,6 +3,7 @@ add_library(bitkiln SHARED
   c_ceilings.cpp
   c_checkpoint.cpp
   c_conversion.cpp
+  c_decoder.cpp
   c_experts.cpp
   c_gptq.cpp
   c_inspect.cpp
@@ -22,7 +23,8 @@ add_library(bitkiln::bitkiln ALIAS bitkiln)
 target_include_directories(bitkiln PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(bitkiln PRIVATE
-  bitkiln_core bitkiln_formats bitkiln_jit bitkiln_cpu bitkiln_cuda bitkiln::json bitkiln::xxhash)
+  bitkiln_core bitkiln_formats bitkiln_jit bitkiln_cpu bitkiln_cuda bitkiln_model
+  bitkiln::json bitkiln::xxhash)
 target_compile_definitions(bitkiln PRIVATE BITKILN_VERSION="${PROJECT_VERSION}")
 target_compile_options(bitkiln PRIVATE -Wall -Wextra)
 target_link_options(bitkiln PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,4 +1,5 @@
 set(device_code
+  core/activation.hpp
   core/element.hpp
   cuda/kernels/accumulate.cuh
   cuda/kernels/accumulate_bytes.cuh
@@ -7,6 +8,8 @@ set(device_code
   cuda/kernels/config.hpp
   cuda/kernels/decode.cuh
   cuda/kernels/decode_bytes.cuh
+  cuda/kernels/dense.cuh
+  cuda/kernels/epilogue.cuh
   cuda/kernels/feed_weights.cuh
   cuda/kernels/feed_x.cuh
   cuda/kernels/foreign.cuh
@@ -18,6 +21,23 @@ set(device_code
   cuda/kernels/gather.cuh
   cuda/kernels/hadamard.cuh
   cuda/kernels/multiply.cuh
+  cuda/kernels/ops/activate.cuh
+  cuda/kernels/ops/activation.cuh
+  cuda/kernels/ops/add_and_norm.cuh
+  cuda/kernels/ops/advance.cuh
+  cuda/kernels/ops/append.cuh
+  cuda/kernels/ops/attend_prompt.cuh
+  cuda/kernels/ops/attend_token.cuh
+  cuda/kernels/ops/choose_experts.cuh
+  cuda/kernels/ops/config.hpp
+  cuda/kernels/ops/delta_rule.cuh
+  cuda/kernels/ops/head.cuh
+  cuda/kernels/ops/piece.cuh
+  cuda/kernels/ops/prefetch.cuh
+  cuda/kernels/ops/router.cuh
+  cuda/kernels/ops/sample.cuh
+  cuda/kernels/ops/score.cuh
+  cuda/kernels/ops/score_order.cuh
   cuda/kernels/pairs.cuh
   cuda/kernels/ptx.cuh
   cuda/kernels/ragged.cuh
@@ -58,16 +78,25 @@ bitkiln_component(cuda
     backend.cpp
     candidates.cpp
     cost_model.cpp
+    dense.cpp
     device.cpp
     driver.cpp
     foreign.cpp
     foreign_on_host.cpp
+    graph.cpp
     jobs.cpp
     kernel.cpp
     kernel_source.cpp
     multiply.cpp
     normalizers.cpp
     operators.cpp
+    ops/attention.cpp
+    ops/delta_rule.cpp
+    ops/executable.cpp
+    ops/fusion.cpp
+    ops/launcher.cpp
+    ops/row_ops.cpp
+    ops/sampling.cpp
     packing.cpp
     plan.cpp
     planner.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <mutex>
 
 #include "core/error.hpp"
@@ -25,10 +26,19 @@ Real activation_type(DType dtype) {
   return real_of(dtype);
 }
 
+PackedMatrix packed_matrix(const Blueprint& blueprint, const LayerOptions& options) {
+  const MatrixFormat& format = blueprint.matrix;
+  const OutputTransform& after = blueprint.outline.after;
+  return PackedMatrix(format, options.gate_and_up && !after.hadamard && !after.scales &&
+                                  !is_trellis(format.element) &&
+                                  format.channels == blueprint.out_features() &&
+                                  format.channels % kStripChannels == 0);
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Blueprint& blueprint, const LayerOptions& options)
-      : CudaBackend(blueprint, PackedMatrix(blueprint.matrix), options) {}
+      : CudaBackend(blueprint, packed_matrix(blueprint, options), options) {}
 
   CudaBackend(const Blueprint& blueprint, PackedMatrix matrix, const LayerOptions& options)
       : blueprint_(blueprint), options_(options), matrix_(std::move(matrix)) {
@@ -53,7 +63,8 @@ class CudaBackend final : public Backend {
   void multiply(const Call& call) const override {
     const Program& program = program_for(call.dtype, call.device);
     const OnDevice on_device(call.device);
-    program.multiply(call, kernels_may_overlap());
+    const bool overlaps = kernels_may_overlap();
+    program.multiply(call, {call.stream, call.weights_settled && overlaps, overlaps});
   }
 
   void prepare(DType dtype, int device) const override {
@@ -81,6 +92,19 @@ class CudaBackend final : public Backend {
     return std::make_unique<Program>(blueprint_, matrix_, problem);
   }
 
+  const Program& program_for(DType dtype, const Target& target) const {
+    if (target.index != Target::kAbsent) return program_for(dtype, target.index, target.portable);
+    const std::scoped_lock lock(planning_);
+    const Device& gpu = target.device;
+    std::unique_ptr<Program>& program =
+        absent_programs_[{gpu.capability, gpu.multiprocessors, dtype, target.portable}];
+    if (program == nullptr) {
+      program = program_on(gpu, dtype, target.portable);
+      program->bind(Target::kAbsent);
+    }
+    return *program;
+  }
+
  private:
   const Program& program_for(DType dtype, int index, bool portable = portable_is_forced()) const {
     const Device& gpu = device(index);
@@ -101,6 +125,7 @@ class CudaBackend final : public Backend {
   PackedMatrix matrix_;
   mutable std::mutex planning_;
   mutable std::vector<std::unique_ptr<Program>> owned_programs_;
+  mutable std::map<std::tuple<int, int, DType, bool>, std::unique_ptr<Program>> absent_programs_;
   mutable std::array<std::array<std::atomic<const Program*>, 4>, kMaxDevices> programs_{};
 };
 
@@ -108,6 +133,14 @@ class CudaBackend final : public Backend {
 
 bool kernels_overlap_on(int index) {
   return kernels_may_overlap() && !portable_is_forced() && device(index).capability == 90;
+}
+
+Target target_for(int index) {
+  return {device(index), index, portable_is_forced(), kernels_overlap_on(index)};
+}
+
+const Program& program_of(const Backend& backend, DType dtype, const Target& target) {
+  return static_cast<const CudaBackend&>(backend).program_for(dtype, target);
 }
 
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMatrix& matrix) {
@@ -118,18 +151,15 @@ std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOpt
   return std::make_unique<CudaBackend>(blueprint, options);
 }
 
-WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
-                const std::string& arch, bool routed) {
+WarmCounts warm(const std::string& arch, const ListKernels& list_kernels) {
   std::vector<Device> models = usual_devices(arch);
-  const Device target = models.front();
+  const Device first = models.front();
   for (int i = 0; i < device_count(); ++i) {
-    if (device(i).arch() == target.arch()) models.push_back(device(i));
+    if (device(i).arch() == first.arch()) models.push_back(device(i));
   }
-  const CudaBackend backend(blueprint, options);
   std::vector<KernelSource> sources;
   for (const Device& model : models) {
-    for (KernelSource& source :
-         backend.program_on(model, dtype, portable_is_forced())->sources(routed)) {
+    for (KernelSource& source : list_kernels({model, Target::kAbsent, portable_is_forced()})) {
       if (std::ranges::count(sources, source.text, &KernelSource::text) == 0) {
         sources.push_back(std::move(source));
       }
@@ -137,9 +167,17 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
   }
   std::atomic<int> cached = 0;
   own_threads().for_each(std::ssize(sources), [&](int64_t i) {
-    cached += compile(sources[i], target, 0).from_cache ? 1 : 0;
+    cached += compile(sources[i], first, 0).from_cache ? 1 : 0;
   });
   return {static_cast<int>(sources.size()) - cached, cached};
+}
+
+WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
+                const std::string& arch, bool routed) {
+  const CudaBackend backend(blueprint, options);
+  return warm(arch, [&](const Target& target) {
+    return backend.program_on(target.device, dtype, target.portable)->sources(routed);
+  });
 }
 
 }  // namespace bitkiln::cuda

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/backend.hpp"
+#include "cuda/device.hpp"
 
 namespace bitkiln::cuda {
 
@@ -21,13 +24,33 @@ std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMa
 // Whether a backend's kernels start before the previous ones end.
 bool kernels_overlap_on(int index);
 
+// A GPU, and how kernels run on it.
+struct Target {
+  static constexpr int kAbsent = -1;
+
+  Device device;
+  int index = kAbsent;  // kernels for an absent GPU can be listed, but not launched
+  bool portable = false;
+  bool overlaps = false;
+};
+
+Target target_for(int index);
+
+// `backend` is one that make_backend() made.
+class Program;
+const Program& program_of(const Backend& backend, DType dtype, const Target& target);
+
 struct WarmCounts {
   int compiled = 0;
   int cached = 0;
 };
 
-// Fills the cache with all that prepare(), or else prepare_routed(), would load on the usual GPUs
-// of `arch` ("sm_90a"). Needs no GPU.
+// Fills the cache with the kernels listed for the usual GPUs of `arch` ("sm_90a"). Needs no GPU.
+struct KernelSource;
+using ListKernels = std::function<std::vector<KernelSource>(const Target&)>;
+WarmCounts warm(const std::string& arch, const ListKernels& list_kernels);
+
+// The same for all that prepare(), or else prepare_routed(), would load.
 WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType dtype,
                 const std::string& arch, bool routed);
 

@@ -71,8 +71,10 @@ class Candidates {
         std::max(1, clusters_at_once(problem_.device, shape.cluster) / pieces(rows_, shape.rows));
     const int waves = pieces(problem_.strips, places * kMostMathWarps * shape.warp_strips);
     std::vector<int> sizes{pieces(problem_.strips, waves * places * shape.warp_strips)};
+    const bool is_dense = problem_.format.segments.front().dense();  // few of its strips fit a ring
     for (const int usual : {1, 2, 4, 8, 12}) {
-      if (usual < sizes.front() && (problem_.portable || waves > 1)) sizes.push_back(usual);
+      if (usual < sizes.front() && (problem_.portable || waves > 1 || is_dense))
+        sizes.push_back(usual);
     }
     for (const int team_warps : sizes) {
       for (const int teams : {1, 2, 3, 4, 6, 8}) {
@@ -91,7 +93,8 @@ class Candidates {
         KernelShape sized = shape;
         sized.scaling = scaling_for(problem_, sized);
         if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
-        sized.stages_outputs = sized.persistent() && sized.rows >= 96;
+        sized.stages_outputs =
+            sized.persistent() && sized.rows >= 96 && !problem_.format.pairs_gates;
         if (add(sized) || !sized.stages_outputs) continue;
         sized.stages_outputs = false;
         add(sized);

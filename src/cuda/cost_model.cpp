@@ -56,6 +56,7 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
     const int per_unit = 2 * shape.row_groups() * (format.element == Element::kInteger ? 2 : 1);
     return 4 + static_cast<double>(format.units() * per_unit) / kBlockSteps;
   }
+  if (format.dense()) return 2;
   double codes = 16;
   if (format.element == Element::kInteger) codes = 16 % format.bits == 0 ? 9 : 12;
   if (is_trellis(format.element)) codes = 40;

@@ -41,18 +41,14 @@ class RelaxedCapture {
   int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
 };
 
-// Graphs have edges for programmatic dependent launch (PDL) only from this driver on.
-constexpr int kOldestDriverWithPdlInGraphs = 12030;
+}  // namespace
 
-bool stream_allows_pdl(void* stream) {
+bool is_capturing(void* stream) {
   static const DriverFunction<void*, int*> get_capture_status("cuStreamIsCapturing");
-  if (driver_version() >= kOldestDriverWithPdlInGraphs) return true;
   int status = 0;
   get_capture_status(stream, &status);
-  return status == 0;  // CU_STREAM_CAPTURE_STATUS_NONE
+  return status != 0;  // CU_STREAM_CAPTURE_STATUS_NONE
 }
-
-}  // namespace
 
 jit::Cubin compile(const KernelSource& source, const Device& device, int driver) {
   return jit::compile_cubin({source.label, source.text, kernel_headers(), device.arch(), driver});
@@ -104,24 +100,29 @@ Handle Kernel::load(const jit::Cubin& cubin) const {
   return kernel;
 }
 
+Handle Kernel::handle() const {
+  Handle loaded = handle_.load(std::memory_order_acquire);
+  return loaded != nullptr ? loaded : load(cubin());
+}
+
 void Kernel::launch(const Launch& launch, const void* arguments) const {
+  if (launch.stream.sink != nullptr) return launch.stream.sink->add(*this, launch, arguments);
   static const DriverFunction<const LaunchConfig*, Handle, const void**, void**> launch_kernel(
       "cuLaunchKernelEx");
   std::array<LaunchAttribute, 2> attributes{};
   int count = 0;
   if (launch.cluster > 1)
     attributes[count++] = {LaunchAttribute::kClusterSize, {launch.cluster, 1, 1}};
-  if (launch.overlaps_previous && stream_allows_pdl(launch.stream))
+  if (launch.overlaps_previous &&
+      (driver_version() >= kOldestDriverWithPdlInGraphs || !is_capturing(launch.stream.handle)))
     attributes[count++] = {LaunchAttribute::kProgrammaticSerialization, {1}};
   const LaunchConfig config{{launch.blocks_x, launch.blocks_y, 1},
                             {launch.threads, 1, 1},
                             launch.shared_bytes,
-                            launch.stream,
+                            launch.stream.handle,
                             attributes.data(),
                             count};
-  Handle kernel = handle_.load(std::memory_order_acquire);
-  if (kernel == nullptr) kernel = load(cubin());
-  launch_kernel(&config, kernel, &arguments, nullptr);
+  launch_kernel(&config, handle(), &arguments, nullptr);
 }
 
 }  // namespace bitkiln::cuda

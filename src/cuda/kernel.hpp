@@ -13,6 +13,36 @@ namespace bitkiln::cuda {
 // From the store, or else compiled. `driver` is 0 where there is none.
 jit::Cubin compile(const KernelSource& source, const Device& device, int driver);
 
+// Graphs have edges for programmatic dependent launch (PDL) only from this driver on.
+constexpr int kOldestDriverWithPdlInGraphs = 12030;
+
+class Kernel;
+struct Launch;
+
+// Takes launches in a stream's place, to build a graph or only to learn what they are.
+class LaunchSink {
+ public:
+  virtual ~LaunchSink() = default;
+
+  // If not, nothing may call the driver.
+  virtual bool needs_arguments() const = 0;
+  virtual void add(const Kernel& kernel, const Launch& launch, const void* arguments) = 0;
+};
+
+// Where launches go.
+struct Stream {
+  void* handle = nullptr;  // a CUstream
+  LaunchSink* sink = nullptr;
+
+  Stream() = default;
+  Stream(void* handle) : handle(handle) {}
+  Stream(LaunchSink* sink) : sink(sink) {}
+
+  bool needs_arguments() const { return sink == nullptr || sink->needs_arguments(); }
+};
+
+bool is_capturing(void* stream);
+
 struct Launch {
   int blocks_x = 1;
   int blocks_y = 1;
@@ -20,7 +50,7 @@ struct Launch {
   int shared_bytes = 0;
   int cluster = 1;
   bool overlaps_previous = false;  // may start before the stream's previous kernel ends
-  void* stream = nullptr;
+  Stream stream = {};
 };
 
 // One kernel on one device, in any of its contexts. It is compiled and loaded when first needed,
@@ -35,6 +65,9 @@ class Kernel {
 
   // A context of the device must be current.
   void launch(const Launch& launch, const void* arguments) const;
+
+  const KernelSource& source() const { return source_; }
+  Handle handle() const;  // a CUkernel
 
   Kernel(KernelSource source, int device) : source_(std::move(source)), device_(device) {}
 

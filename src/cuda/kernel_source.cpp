@@ -67,6 +67,7 @@ std::string describe(const KernelShape& shape) {
   if (shape.byte_operands) description += ", 8-bit operands";
   if (shape.teams > 1) description += text(", K over {} teams", shape.teams);
   if (shape.cluster > 1) description += text(", K over a cluster of {}", shape.cluster);
+  if (shape.picks_among > 0) description += ", picks its expert";
   return shape.routed ? description + ", routed" : description;
 }
 
@@ -77,7 +78,8 @@ std::string initializer_of(const RecordFormat& record) {
               record.ragged_units, record.has_offsets, record.tables_apart);
 }
 
-KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape) {
+KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape,
+                             const Epilogue& epilogue) {
   std::string formats;
   for (const RecordFormat& record : format.segments) formats += initializer_of(record) + ", ";
   const std::string definitions = text(
@@ -85,13 +87,22 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       "constexpr Real kOperand = Real({});\n"
       "constexpr Real kOutput = Real({});\n"
       "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, {}, "
-      "{}, {}, {}}};\n",
+      "{}, {}, {}, {}}};\n"
+      "constexpr bool kPairsGates = {};\n"
+      "constexpr Epilogue kEpilogue{{.scales_rows = {}, .adds_residual = {}, .activates = {}, "
+      ".alternates = {}, .activation = Activation({})}};\n",
       formats, number(format.operand), number(format.output), number(shape.engine),
       number(shape.scaling), shape.rows, shape.warp_strips, shape.team_warps, shape.teams,
       shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps,
-      shape.stages_outputs, shape.routed, shape.byte_operands);
+      shape.stages_outputs, shape.routed, shape.byte_operands, shape.picks_among,
+      format.pairs_gates, epilogue.scales_rows, epilogue.adds_residual, epilogue.activates,
+      epilogue.alternates, number(epilogue.activation));
   const bool wgmma = shape.engine == Engine::kWarpgroups;
-  return {"bitkiln_multiply", text("{}-bit {}", format.segments.front().bits, describe(shape)),
+  const std::string label =
+      text("{}-bit {}{}{}{}", format.segments.front().bits, describe(shape),
+           epilogue.scales_rows ? ", norm" : "", epilogue.activates ? ", activation" : "",
+           epilogue.adds_residual ? ", residual" : "");
+  return {"bitkiln_multiply", label,
           specialised(definitions, "multiply", wgmma ? warpgroup_mma(format, shape) : "")};
 }
 

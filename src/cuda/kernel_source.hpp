@@ -21,11 +21,13 @@ struct KernelFormat {
   std::vector<RecordFormat> segments;
   Real operand = Real::kF16;
   Real output = Real::kF16;
+  bool pairs_gates = false;  // see output_of_paired()
 
   int largest_record() const;
 };
 
-KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape);
+KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape,
+                             const Epilogue& epilogue = {});
 KernelSource gather_source();
 KernelSource route_source();
 KernelSource rounding_source(const KernelFormat& format);

@@ -7,19 +7,23 @@
 namespace bitkiln::cuda {
 namespace {
 
+// CUtensorMapL2promotion
+constexpr int kFetch128Bytes = 2;
+constexpr int kFetch256Bytes = 3;
+
 // A tensor of 16-bit elements, copied in boxes whose rows are swizzled over their whole length.
 template <size_t kRank>
 void encode_map(TensorMap& map, const void* data, const std::array<i64, kRank>& sizes,
-                const std::array<i64, kRank - 1>& pitches, const std::array<int, kRank>& box) {
+                const std::array<i64, kRank - 1>& pitches, const std::array<int, kRank>& box,
+                int l2_promotion = kFetch128Bytes) {
   static const DriverFunction<TensorMap*, int, u32, const void*, const i64*, const i64*, const int*,
                               const int*, int, int, int, int>
       encode("cuTensorMapEncodeTiled");
   constexpr int kUint16 = 1;
-  constexpr int kFetch128Bytes = 2;
   constexpr std::array kSteps{1, 1, 1};
   const int swizzle = box[0] == 16 ? 1 : box[0] == 32 ? 2 : 3;
   encode(&map, kUint16, kRank, data, sizes.data(), pitches.data(), box.data(), kSteps.data(), 0,
-         swizzle, kFetch128Bytes, 0);
+         swizzle, l2_promotion, 0);
 }
 
 // x is [line][row][two bytes], so that one copy fills a stage. Whatever lies outside a
@@ -32,6 +36,11 @@ void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
   };
   map_x(call.x_map, shape.rows, shape.block_lines() * shape.stage_blocks);
   map_x(call.last_x_map, call.rows % shape.rows, 1);
+  if (call.dense_lines > 0 && shape.on_hopper()) {
+    encode_map<3>(call.dense_map, call.records, {64, call.channels, call.dense_lines},
+                  {i64{call.dense_lines} * kLineBytes, kLineBytes}, {64, kStripChannels, 2},
+                  kFetch256Bytes);
+  }
   if (shape.stages_outputs) {
     encode_map<2>(call.y_map, call.y, {call.channels, call.rows}, {call.y_pitch},
                   {shape.warp_strips * kStripChannels, shape.rows});
@@ -44,7 +53,7 @@ Problem problem_of(const Blueprint& blueprint, const PackedMatrix& matrix, Real 
                    const Device& device, bool portable) {
   // Rounding to int8 is defined on fp16, whatever x was.
   const Real operand = blueprint.outline.before.rounds_to_int8 ? Real::kF16 : output;
-  return {{matrix.records(), operand, output},
+  return {{matrix.records(), operand, output, matrix.pairs_gates()},
           matrix.strips(),
           static_cast<int>(matrix.format().slots() / kBlockSlots),
           device,
@@ -60,6 +69,8 @@ MultiplyArguments weight_arguments(const Blueprint& blueprint, const PackedMatri
   arguments.channel_factors = blueprint.channel_factors.in(packed);
   arguments.unit_factors = blueprint.unit_factors.in(packed);
   arguments.strips = matrix.strips();
+  if (matrix.records().front().dense())
+    arguments.dense_lines = static_cast<int>(2 * blueprint.in_features() / kLineBytes);
   for (size_t i = 0; i < matrix.records().size(); ++i)
     arguments.segment_blocks[i] = matrix.blocks(i);
   return arguments;
@@ -68,9 +79,10 @@ MultiplyArguments weight_arguments(const Blueprint& blueprint, const PackedMatri
 void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& plan,
                      MultiplyArguments& arguments, const Turn& turn) {
   const KernelShape& shape = plan.shape;
-  encode_maps(shape, arguments);
+  if (turn.stream.needs_arguments()) encode_maps(shape, arguments);
   Tiling tiling = plan.tiling(problem.strips, arguments.rows);
-  if (shape.routed && shape.rows <= 32) tiling.row_tiles = 1;  // an expert's weights are read once
+  const int grid_rows = tiling.row_tiles;
+  if (shape.has_experts() && shape.rows <= 32) tiling.row_tiles = 1;  // an expert is read once
   arguments.tiling = tiling;
   arguments.window = plan.window > 0 ? plan.window : std::numeric_limits<int>::max();
 
@@ -80,7 +92,7 @@ void launch_multiply(const Kernel& kernel, const Problem& problem, const Plan& p
   arguments.overlaps = turn.overlaps_next;
 
   Launch launch{tiling.channel_tiles * shape.cluster,
-                tiling.row_tiles,
+                grid_rows,
                 shape.threads(),
                 SharedLayout(shape, problem.format.largest_record()).bytes,
                 shape.cluster,

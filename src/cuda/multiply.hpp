@@ -10,9 +10,17 @@ namespace bitkiln::cuda {
 
 // Where a kernel goes in its stream.
 struct Turn {
-  void* stream = nullptr;
+  Stream stream;
   bool overlaps_previous = false;
   bool overlaps_next = false;
+};
+
+// What a decoder adds to a multiplication.
+struct Fusion {
+  Epilogue epilogue;
+  EpilogueArguments arguments{};
+  PickedExperts picked{};  // if it has logits, they take the place of the routing's ids
+  Prefetch prefetch{};
 };
 
 Problem problem_of(const Blueprint& blueprint, const PackedMatrix& matrix, Real output,

@@ -25,7 +25,13 @@ struct Place {
   int64_t first_word;  // in a row
   int64_t first_unit;
   int64_t first_slot;
-  int64_t offset;  // of the record in the packed matrix
+  int64_t offset;       // of the record in the packed matrix
+  int paired_channels;  // the matrix's channels if it pairs gates, or else 0
+
+  int64_t channel(int row) const {
+    const auto packed = static_cast<int>(first_channel + row);
+    return paired_channels > 0 ? output_of_paired(packed, paired_channels) : packed;
+  }
 };
 
 // A lane's two streams, one in each half of its words, taking or giving a pair of codes at a time.
@@ -123,7 +129,7 @@ void for_each_table_entry(const Place& place, const Tensor& table, const Visit& 
   const int64_t width = table.dim(1);
   for (int row = 0; row < place.rows; ++row) {
     for (int unit = 0; unit < place.format.units(); ++unit) {
-      visit((place.first_channel + row) * width + place.first_unit + unit,
+      visit(place.channel(row) * width + place.first_unit + unit,
             place.format.table_index(row, unit));
     }
   }
@@ -168,6 +174,7 @@ void unpack_marks(const std::byte* marks, uint8_t* unit_in_block) {
 
 template <class Visit>
 void for_each_record(const PackedMatrix& packed, const Threads& threads, const Visit& visit) {
+  const int paired_channels = packed.pairs_gates() ? static_cast<int>(packed.format().channels) : 0;
   threads.for_ranges(packed.strips(), 4, [&](int64_t begin, int64_t end) {
     int64_t word = 0;
     int64_t unit = 0;
@@ -180,7 +187,7 @@ void for_each_record(const PackedMatrix& packed, const Threads& threads, const V
           const int64_t channel = strip * kStripChannels;
           const auto rows = std::min<int64_t>(kStripChannels, packed.format().channels - channel);
           visit(Place{format, channel, static_cast<int>(rows), word, unit, slot,
-                      offset + strip * format.bytes()});
+                      offset + strip * format.bytes(), paired_channels});
         }
         word += kBlockSlots * format.bits / 32;
         unit += format.units();
@@ -213,7 +220,8 @@ void refuse_nans(std::string_view what, const Tensor& table, DType type, const T
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(MatrixFormat format) : format_(std::move(format)) {
+PackedMatrix::PackedMatrix(MatrixFormat format, bool pairs_gates)
+    : format_(std::move(format)), pairs_gates_(pairs_gates) {
   if (format_.rounds_to_int8 && format_.scales != ScaleKind::kF16) {
     fail("on a GPU, weights that round to int8 need float16 scales; these are {}",
          format_.describe());
@@ -258,8 +266,7 @@ void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& t
       BlockRows rows{};
       const uint32_t* words = matrix.words.data<uint32_t>() + place.first_word;
       for (int row = 0; row < place.rows; ++row) {
-        std::copy_n(words + (place.first_channel + row) * row_words, 4 * format.bits,
-                    rows[row].data());
+        std::copy_n(words + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
       }
       kPackCodes[format.bits - 1](rows, record);
     }
@@ -294,8 +301,7 @@ Matrix PackedMatrix::unpack(const std::byte* bytes, const Threads& threads) cons
       kUnpackCodes[format.bits - 1](record, rows);
       uint32_t* words = matrix.words.mutable_data<uint32_t>() + place.first_word;
       for (int row = 0; row < place.rows; ++row) {
-        std::copy_n(rows[row].data(), 4 * format.bits,
-                    words + (place.first_channel + row) * row_words);
+        std::copy_n(rows[row].data(), 4 * format.bits, words + place.channel(row) * row_words);
       }
     }
     unpack_table(place, record + format.scales_offset(), format.scale_bits(), matrix.scales);

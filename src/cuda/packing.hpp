@@ -13,13 +13,15 @@ namespace bitkiln::cuda {
 // if it has scales.
 class PackedMatrix {
  public:
-  explicit PackedMatrix(MatrixFormat format);
+  // Pairing gates with their ups needs whole strips, and codes that are not a trellis.
+  explicit PackedMatrix(MatrixFormat format, bool pairs_gates = false);
 
-  // One whose tables lie apart: it holds only the records' tails, and neither packs nor unpacks.
+  // One that neither packs nor unpacks. If its tables lie apart, it holds only the records' tails.
   PackedMatrix(MatrixFormat format, const RecordFormat& record);
 
   const MatrixFormat& format() const { return format_; }
   const std::vector<RecordFormat>& records() const { return records_; }
+  bool pairs_gates() const { return pairs_gates_; }
   int strips() const;
   int blocks(size_t segment) const;
   int64_t normalizers_offset() const { return normalizers_offset_; }
@@ -32,6 +34,7 @@ class PackedMatrix {
   MatrixFormat format_;
   std::vector<RecordFormat> records_;
   int64_t normalizers_offset_ = 0;
+  bool pairs_gates_ = false;
 };
 
 }  // namespace bitkiln::cuda

@@ -54,6 +54,7 @@ int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
 }
 
 int registers_beyond_shape(const RecordFormat& format, const KernelShape& shape) {
+  if (format.dense()) return 0;
   if (shape.byte_operands) return extra_byte_registers(format);
   return shape.warp_strips * extra_registers(format) + scaling_registers(format, shape);
 }

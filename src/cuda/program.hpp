@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "cuda/routing.hpp"
@@ -21,14 +23,21 @@ class Program {
 
   void load_kernels(bool routed) const;
   int64_t workspace_bytes(const Call& call) const;
-  void multiply(const Call& call, bool overlap) const;
+  // The turn takes the place of the call's stream.
+  void multiply(const Call& call, Turn turn, const Fusion& fusion = {}) const;
   std::string explain(const Call& call) const;
+
+  bool can_fuse(const Call& call, const Fusion& fusion) const;
+  // Up to `bytes` of the call's weights, in the order in which it reads them, from `begin` on.
+  Prefetch prefetch_of(const Call& call, const Fusion& fusion, int64_t begin, int64_t bytes) const;
 
  private:
   struct Workspace;
 
   Workspace workspace_of(const Call& run) const;
-  void multiply_run(const Call& run, int first_route, bool overlap) const;
+  Planner::Choice choice_for(const Call& run, const Fusion& fusion) const;
+  const Kernel& fused_kernel(const KernelShape& shape, const Epilogue& epilogue) const;
+  void multiply_run(const Call& run, int first_route, Turn turn, const Fusion& fusion) const;
 
   const Blueprint& blueprint_;
   const PackedMatrix& matrix_;
@@ -38,6 +47,17 @@ class Program {
   OutputSteps output_;
   std::vector<const Kernel*> kernels_;  // in the order of sources()
   std::vector<const Kernel*> routed_kernels_;
+  int device_ = 0;
+
+  struct FusedKernel {
+    KernelShape shape;
+    Epilogue epilogue;
+    const Kernel* kernel;
+  };
+
+  mutable std::mutex fusing_;  // guards the next two
+  mutable std::vector<FusedKernel> fused_kernels_;
+  mutable std::map<std::pair<int, int>, Plan> picking_plans_;  // by experts and top_k
 };
 
 }  // namespace bitkiln::cuda

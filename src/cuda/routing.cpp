@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "cuda/candidates.hpp"
+#include "cuda/cost_model.hpp"
 
 namespace bitkiln::cuda {
 namespace {
@@ -83,6 +84,17 @@ Planner::Choice RoutedPlanner::choose(int routes, int experts) const {
   }
   return {plan_with_tiles(problem_, *shape, best, granule),
           static_cast<size_t>(shape - shapes_.begin())};
+}
+
+Plan plan_for_picked_experts(Problem problem, int experts, int top_k) {
+  // Each of a token's routes is one row on its share of the GPU.
+  problem.device.multiprocessors = std::max(1, problem.device.multiprocessors / top_k);
+  const std::vector<Plan> plans = candidate_plans(problem, 1);
+  if (plans.empty()) fail("no kernel for experts fits {}", problem.device.name);
+  Plan best = std::ranges::min(
+      plans, {}, [&](const Plan& plan) { return estimated_microseconds(problem, plan, 1); });
+  best.shape.picks_among = experts;
+  return best;
 }
 
 RouteTables::RouteTables(const Call& run, std::byte* workspace)

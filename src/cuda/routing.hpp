@@ -22,6 +22,9 @@ class RoutedPlanner {
   std::vector<KernelShape> shapes_;  // by height
 };
 
+// The plan for a token or two, whose routes are not sorted (see KernelShape::picks_among).
+Plan plan_for_picked_experts(Problem problem, int experts, int top_k);
+
 // The tables of one launch, in its workspace.
 class RouteTables {
  public:

@@ -15,6 +15,8 @@ class InputSteps {
 
   // Whether the multiplication can read this x as it is.
   bool can_skip(const Call& call) const;
+  // If not, the entries of x only move.
+  bool changes_values() const { return transform_ || rotation_; }
   KernelSource source() const;
   void launch(const Kernel& kernel, const Call& call, void* staged, const RowRouting& routing,
               const Turn& turn) const;

@@ -81,7 +81,7 @@ class StepWriter {
         project(attention.inputs, normalized(), part_widths(attention.settings));
     void* y = reserve(rows_ * attention.output.inputs, model_.dtype);
     add(ops::Attend{attention.settings, queries, keys, values,
-                    attention.rotary ? state_.rotary[*attention.rotary] : ops::RotaryTable{},
+                    attention.rotary ? state_.rotary.at(*attention.rotary) : ops::RotaryTable{},
                     std::get<ops::KeyValueCache>(state_.caches[block]), y});
     return branch_of(multiply(attention.output, {{y, attention.output.inputs}, rows_}));
   }
@@ -188,6 +188,32 @@ ops::Step make_step(const Model& model, const State& state, const Request& reque
                     const ops::Allocate& allocate) {
   const int64_t bytes = StepWriter(model, state, request, kAlignment).workspace_bytes();
   return StepWriter(model, state, request, reinterpret_cast<uintptr_t>(allocate(bytes))).take();
+}
+
+ops::Step outline_step(const Model& model, std::span<const int64_t> rotary_widths, int64_t batch,
+                       int64_t tokens) {
+  State state;
+  state.sequences.batch = batch;
+  for (const int64_t width : rotary_widths) state.rotary.push_back({.width = width});
+  for (const Block& block : model.blocks) {
+    state.caches.emplace_back();
+    if (std::holds_alternative<DeltaRule>(block.mixer.body))
+      state.caches.back() = ops::DeltaRuleCache{};
+  }
+  const Request request{tokens, nullptr, reinterpret_cast<float*>(kAlignment), ops::Sampler{}};
+  return StepWriter(model, state, request, kAlignment).take();
+}
+
+std::vector<ops::Step> outline_steps(const Model& model, std::span<const int64_t> rotary_widths) {
+  constexpr int64_t kMostSequences = 256;
+  constexpr int64_t kMostRows = 32768;
+  std::vector<ops::Step> steps;
+  // A backend keeps each kernel while the rows grow by an eighth, or more.
+  for (int64_t rows = 1; rows <= kMostRows; rows += 1 + rows / 8) {
+    if (rows <= kMostSequences) steps.push_back(outline_step(model, rotary_widths, rows, 1));
+    steps.push_back(outline_step(model, rotary_widths, 1, rows));
+  }
+  return steps;
 }
 
 }  // namespace bitkiln::model

@@ -3,6 +3,7 @@
 #include "cuda/kernels/rings.cuh"
 // clang-format off: the decoders need the arithmetic that rings.cuh brings.
 #include "cuda/kernels/decode_bytes.cuh"
+#include "cuda/kernels/dense.cuh"
 #include "cuda/kernels/ragged.cuh"
 // clang-format on
 
@@ -12,8 +13,18 @@ namespace bitkiln::cuda {
 constexpr int kWarpStrips = kShape.warp_strips;
 constexpr int kRowGroups = kShape.row_groups();
 
+template <RecordFormat kFormat, Scaling kScaling, bool = kFormat.dense()>
+struct DecoderChoice {
+  using Type = Decoder<kFormat, kOperand, kScaling>;
+};
+
 template <RecordFormat kFormat, Scaling kScaling>
-using DecoderOf = Decoder<kFormat, kOperand, kScaling>;
+struct DecoderChoice<kFormat, kScaling, true> {
+  using Type = DenseDecoder<kOperand>;
+};
+
+template <RecordFormat kFormat, Scaling kScaling>
+using DecoderOf = typename DecoderChoice<kFormat, kScaling>::Type;
 
 // A math warp's state. Sum 4·g + i of a strip is for channel lane/4 + 8·(i/2) and row
 // 8·g + 2·(lane%4) + i%2.
@@ -57,7 +68,7 @@ struct SharedMemory {
 
 // Reads a warp's records of one block from the ring. A strip past the tile's end reads stale
 // bytes, which reach only sums that are never stored.
-template <RecordFormat kFormat>
+template <RecordFormat kFormat, bool = kFormat.dense()>
 struct RecordReader {
   using Lane = LaneRecord<kFormat>;
   static constexpr int kTablePitch = kTablesApart ? kTailBytes : kFormat.pitch();
@@ -127,6 +138,25 @@ struct RecordReader {
     BITKILN_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip)
       read(warp, strip, unit_factors, decoders[strip]);
+  }
+};
+
+template <RecordFormat kFormat>
+struct RecordReader<kFormat, true> {
+  u32 first;
+
+  BITKILN_INLINE explicit RecordReader(const Accumulator& warp)
+      : first(computed_once(warp.weights.start() +
+                            warp.block_in_stage() * kShared.weight_block_bytes +
+                            warp.seat.first_strip() * kFormat.bytes() +
+                            dense_offset(0, lane_index() % 16, lane_index() / 16))) {}
+
+  BITKILN_INLINE void await_and_read(const Accumulator& warp, const float*,
+                                     DenseDecoder<kOperand> (&decoders)[kWarpStrips]) const {
+    warp.weights.await_filled();
+    BITKILN_UNROLL
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+      decoders[strip].address = first + warp.weights.offset() + strip * kFormat.bytes();
   }
 };
 

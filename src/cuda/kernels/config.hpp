@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/activation.hpp"
 #include "cuda/kernels/record.hpp"
 
 // What the host and a multiplication kernel agree on: its shape, its shared memory, its arguments.
@@ -38,7 +39,11 @@ struct KernelShape {
   bool stages_outputs = false;  // in shared memory, for the copy engine to write
   bool routed = false;          // each row tile has an expert of its own
   bool byte_operands = false;   // x was rounded to int8 or FP8, for the 8-bit tensor cores
+  // If positive, each row is a route with a row tile of its own, and the kernel picks the route's
+  // expert from the logits of this many. That spares one or two tokens the sorting.
+  int picks_among = 0;
 
+  constexpr bool has_experts() const { return routed || picks_among > 0; }
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
   // One row comes sooner by cp.async than a tensor map's descriptor does, and routes are scattered.
   constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1 && !routed; }
@@ -89,6 +94,23 @@ struct KernelShape {
   constexpr bool operator==(const KernelShape&) const = default;
 };
 
+// What a decoder fuses into the end of a multiplication.
+struct Epilogue {
+  // x is the residual stream times a norm's weight, so each row still lacks the norm's factor.
+  bool scales_rows = false;
+  // The outputs are added to the residual stream, and y becomes such an x.
+  bool adds_residual = false;
+  // y is the activation of gates and ups, which are packed in pairs unless they alternate.
+  bool activates = false;
+  bool alternates = false;
+  Activation activation = Activation::kSilu;
+
+  constexpr bool operator==(const Epilogue&) const = default;
+};
+
+// Of a multiplication whose epilogue scales rows or adds the residual.
+constexpr int kMostFusedRows = 16;
+
 // Offsets into shared memory.
 struct SharedLayout {
   int x_block_bytes = 0;
@@ -100,6 +122,7 @@ struct SharedLayout {
   int outputs = 0;
   int inbox = 0;  // the sums that other thread blocks of the cluster send
   int warp_inbox_bytes = 0;
+  int row_factors = 0;
   int barriers = 0;
   int bytes = 0;
 
@@ -116,7 +139,8 @@ struct SharedLayout {
     outputs = aligned(rings > team_sums ? rings : team_sums, shape.stages_outputs ? 1024 : 128);
     inbox = outputs + (shape.stages_outputs ? shape.rows * shape.strips() * kStripChannels * 2 : 0);
     warp_inbox_bytes = (shape.cluster - 1) * pieces(shape.rounds(), shape.cluster) * fragment_bytes;
-    barriers = inbox + shape.math_warps() * warp_inbox_bytes;
+    row_factors = inbox + shape.math_warps() * warp_inbox_bytes;
+    barriers = row_factors + (shape.rows <= kMostFusedRows ? 4 * kMostFusedRows : 0);
     bytes = barriers + 8 * (2 * shape.weight_stages + 2 * shape.x_stages + 1);
   }
 };
@@ -163,6 +187,47 @@ struct RoutedTiles {
   int routes_per_row;  // or 0 if the rows of x are sorted already
 };
 
+// Route r takes row r / routes_per_row of x, and the expert at rank r % top_k of token r / top_k.
+struct PickedExperts {
+  const unsigned short* logits;
+  int top_k;
+};
+
+struct NormFactorArguments {
+  const float* squares;  // [rows, strips]: the residual stream's sum of squares in each strip
+  int strips;            // a multiple of 4
+  float epsilon;
+};
+
+struct ResidualArguments {
+  float* stream;  // [rows, channels]
+  float* squares;
+  const void* norm_weight;
+  float norm_offset;
+  float scale;  // of the outputs
+  Real norm_type;
+};
+
+struct ActivationArguments {
+  float alpha;
+  float limit;
+};
+
+struct EpilogueArguments {
+  NormFactorArguments norm;
+  ResidualArguments residual;
+  ActivationArguments activation;
+};
+
+// Weights of a later kernel, which this one brings into L2 while DRAM would otherwise be idle.
+struct Prefetch {
+  const char* start;
+  i64 expert_stride;  // for the same expert of another stack
+  i64 part_stride;    // a cluster's thread blocks begin at different places
+  u32 part_bytes;     // a multiple of 16; 0 for no prefetch
+  int log2_parts;
+};
+
 constexpr int kMaxSegments = 8;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no <array>.
@@ -174,6 +239,7 @@ struct MultiplyArguments {
   TensorMap x_map;
   TensorMap last_x_map;  // for a tile that lacks some rows
   TensorMap y_map;
+  TensorMap dense_map;
   const char* records;
   const char* tails;             // if tables lie apart
   const float* normalizers;      // per channel, the power of two that brings its scales below 1
@@ -195,7 +261,11 @@ struct MultiplyArguments {
   int window;      // stages of weights in flight at once
   int head_start;  // blocks that are sent for at once, if there is one row tile
   Real bias_type;
-  bool overlaps;  // the next kernel may start before this one ends
+  bool overlaps;    // the next kernel may start before this one ends
+  int dense_lines;  // in a row of a dense matrix
+  PickedExperts picked;
+  EpilogueArguments epilogue;
+  Prefetch prefetch;
 };
 // NOLINTEND(modernize-avoid-c-arrays)
 

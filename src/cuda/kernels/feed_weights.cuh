@@ -1,5 +1,7 @@
 #pragma once
 
+#include "cuda/kernels/dense.cuh"
+#include "cuda/kernels/ops/prefetch.cuh"
 #include "cuda/kernels/rings.cuh"
 
 // How copying warps fill the ring of weights.
@@ -49,6 +51,41 @@ BITKILN_INLINE void copy_weight_stage(const WeightRing& ring, WeightSource recor
   if constexpr (!kHopper) arrive_after_copies(ring.filled());
 }
 
+// The same for a dense matrix. Whatever lies outside it becomes zeros.
+BITKILN_INLINE void copy_dense_stage(const MultiplyArguments& call, const WeightRing& ring,
+                                     int first_strip, int strips, int first_block, int blocks,
+                                     u64 policy, int thread) {
+  constexpr int kBytes = kFormats[0].bytes();
+  if constexpr (kHopper) {
+    if (!elect_one_lane()) return;
+    arrive_expecting(ring.filled(), blocks * strips * kBytes);
+  }
+  BITKILN_ROLLED
+  for (int strip = 0; strip < strips; ++strip) {
+    const int first_row = (first_strip + strip) * kStripChannels;
+    BITKILN_UNROLL
+    for (int block = 0; block < kShape.stage_blocks; ++block) {
+      if (block > 0 && block >= blocks) break;
+      const u32 record =
+          ring.start() + ring.offset() + block * kShared.weight_block_bytes + strip * kBytes;
+      const int first_line = 2 * (first_block + block);
+      if constexpr (kHopper) {
+        copy_box(record, call.dense_map, first_row, first_line, ring.filled(), policy);
+      } else {
+        const int line = thread / 8 % 2;
+        BITKILN_UNROLL
+        for (int row = thread / 16; row < kStripChannels; row += kRingThreads / 16) {
+          const i64 index = i64{first_row + row} * call.dense_lines + first_line + line;
+          copy_async(record + dense_offset(line, row, thread % 8),
+                     call.records + index * kLineBytes + thread % 8 * 16,
+                     first_row + row < call.channels && first_line + line < call.dense_lines);
+        }
+      }
+    }
+  }
+  if constexpr (!kHopper) arrive_after_copies(ring.filled());
+}
+
 BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int thread) {
   WeightRing ring{base};
   WeightRing oldest{base};
@@ -76,12 +113,20 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
           oldest.advance();
         }
         ring.await_emptied();
-        copy_weight_stage(ring, records, tails, min(left, kShape.stage_blocks), policy, thread);
+        const int blocks = min(left, kShape.stage_blocks);
+        if constexpr (kDense) {
+          copy_dense_stage(call, ring, first_strip, strips, share.first_block + share.blocks - left,
+                           blocks, policy, thread);
+        } else {
+          copy_weight_stage(ring, records, tails, blocks, policy, thread);
+        }
         records.start += kShape.stage_blocks * records.pitch;
         tails.start += kShape.stage_blocks * tails.pitch;
         ring.advance();
       }
     });
+    if constexpr (kHopper && !kShape.persistent())
+      prefetch_share(call.prefetch, blockIdx.x, gridDim.x, tile.expert);
   });
   if constexpr (!kHopper) await_copies();
 }

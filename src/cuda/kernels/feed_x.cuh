@@ -16,7 +16,7 @@ struct ConsecutiveRows {
 
   BITKILN_INLINE void copy(u32 destination, u32 row, int byte, bool present) const {
     const int rows_left = present ? tile.rows - row : 0;
-    const char* source = call.x + (tile.first_row + row) * call.x_pitch + byte;
+    const char* source = call.x + (tile.first_x_row + row) * call.x_pitch + byte;
     BITKILN_UNROLL
     for (int ahead = 0; ahead < kShape.rows; ahead += kRowsAtOnce) {
       // The swizzle flips bits of the piece by those of the row.
@@ -108,7 +108,7 @@ BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile, int
 BITKILN_INLINE void feed_x(const MultiplyArguments& call, u32 base, int team, int thread) {
   XRing ring{base};
   if constexpr (kHopper) await_previous_kernel();
-  for_each_tile(call, [&](const Tile& tile) {
+  for_each_tile<false>(call, [&](const Tile& tile) {
     const auto rows = rows_of(call, tile, team);
     for_each_share(call, tile, [&](const auto& share) {
       BITKILN_ROLLED

@@ -31,7 +31,10 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
   };
   const u32 base = uniform(shared_base());
   const int team = index / kShape.ring_warps();  // the first copies weights, and the next ones x
-  if (team == 0 && leads()) WeightRing::init(kHopper ? 1 : kRingThreads);
+  if (team == 0 && leads()) {
+    if constexpr (kHopper && kDense) prefetch_map(call.dense_map);
+    WeightRing::init(kHopper ? 1 : kRingThreads);
+  }
   if (team == 1 && leads()) {
     if constexpr (kShape.x_by_tensor_map()) {
       if (call.rows >= kShape.rows) prefetch_map(call.x_map);
@@ -41,7 +44,7 @@ BITKILN_INLINE void run_copy_warp(const MultiplyArguments& call, int index) {
   }
   join_start(!kHopper || (kShape.x_teams() > 1 && team > 1));
   if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.copy_registers()>();
-  if constexpr (kHopper && (kShape.routed || kTablesApart)) await_previous_kernel();
+  if constexpr (kHopper && (kShape.has_experts() || kTablesApart)) await_previous_kernel();
   if (team == 0) feed_weights(call, base, thread);
   const bool feeds_x = kShape.x_teams() > 1 ? team > 0 : team == 1;
   if (feeds_x && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, team - 1, thread);
@@ -108,6 +111,8 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
   }
   if constexpr (kShape.byte_operands) prefetch_row_factors(call, tile);
   const auto multiply = [&] {
+    if constexpr (kEpilogue.scales_rows)
+      compute_row_factors(call, tile, warp.seat.team * kShape.team_warps + warp.seat.warp);
     BITKILN_UNROLL
     for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
     int block = warp.seat.team;
@@ -135,7 +140,7 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
 }
 
 BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
-  if constexpr (kHopper && !kShape.routed) give_head_start(call, index);
+  if constexpr (kHopper && !kShape.has_experts() && !kDense) give_head_start(call, index);
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) open_inbox();
   }
@@ -150,7 +155,7 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   warp.weights.stage = warp.x.stage = warp.seat.team / kShape.stage_blocks;
   // The previous kernel may have made the bias, the tiles or the normalizers.
   if constexpr (kHopper) {
-    if (kShape.routed || kTablesApart || call.bias != nullptr) await_previous_kernel();
+    if (kShape.has_experts() || kTablesApart || call.bias != nullptr) await_previous_kernel();
   }
   TensorTurns::open(warp.seat);
   for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });

@@ -23,6 +23,15 @@ BITKILN_INLINE char* computed_once(char* pointer) {
       __shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane_index()));
 }
 
+// Over each kWidth neighbouring lanes, which all get the same bits.
+template <int kWidth = kLanes>
+BITKILN_INLINE float warp_sum(float value) {
+  BITKILN_UNROLL
+  for (int distance = 1; distance < kWidth; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 BITKILN_INLINE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -77,7 +86,11 @@ BITKILN_INLINE void load_shared(u32* words, u32 address) {
   }
 }
 
-// These three are predicated by hand: the compiler would branch round each, and wait for each.
+BITKILN_INLINE void store_shared(u32 address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+// These four are predicated by hand: the compiler would branch round each, and wait for each.
 BITKILN_INLINE void load_fragment_if(bool wanted, float* sums, u32 address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];}"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -99,8 +112,20 @@ BITKILN_INLINE void store_pairs_if(bool wanted, void* address, u32 first, u32 se
       "r"(first), "r"(second), "r"(u32{wanted}));
 }
 
+BITKILN_INLINE void store_pair_if(bool wanted, void* address, u32 pair) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1;}" ::"l"(address),
+               "r"(pair), "r"(u32{wanted}));
+}
+
 BITKILN_INLINE void load_matrices(u32 (&matrices)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+BITKILN_INLINE void load_matrices_transposed(u32 (&matrices)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row_address)
                : "memory");
@@ -208,12 +233,23 @@ BITKILN_INLINE void let_next_kernel_start() {
 
 BITKILN_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Both of those, for a kernel with little to do beforehand. It may be compiled for any GPU.
-BITKILN_INLINE void follow_previous_kernel(bool overlaps) {
+// The next three may be compiled for any GPU.
+BITKILN_INLINE void let_next_kernel_start_if(bool overlaps) {
 #if __CUDA_ARCH__ >= 900
   if (overlaps) let_next_kernel_start();
+#endif
+}
+
+BITKILN_INLINE void await_previous_kernel_if_any() {
+#if __CUDA_ARCH__ >= 900
   await_previous_kernel();
 #endif
+}
+
+// For a kernel with little to do beforehand.
+BITKILN_INLINE void follow_previous_kernel(bool overlaps) {
+  let_next_kernel_start_if(overlaps);
+  await_previous_kernel_if_any();
 }
 
 BITKILN_INLINE bool elect_one_lane() {
@@ -266,6 +302,15 @@ BITKILN_INLINE void copy_box(u32 destination, const TensorMap& map, int row, int
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
       "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier)
+      : "memory");
+}
+
+BITKILN_INLINE void copy_box(u32 destination, const TensorMap& map, int row, int chunk, u32 barrier,
+                             u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier), "l"(policy)
       : "memory");
 }
 

@@ -30,6 +30,15 @@ constexpr int kBlockSteps = kBlockSlots / kStepSlots;
 
 constexpr int pieces(int size, int piece) { return (size + piece - 1) / piece; }
 constexpr int aligned(int size, int alignment) { return pieces(size, alignment) * alignment; }
+constexpr int next_power_of_two(int size) {
+  return size <= 1 ? 1 : 2 * next_power_of_two(pieces(size, 2));
+}
+
+// A matrix of gates and ups may be packed with eight gates and then their eight ups in each strip,
+// so that one lane has a gate and its up. This is the output that a packed channel stands for.
+constexpr int output_of_paired(int channel, int channels) {
+  return channel / kStripChannels * 8 + channel % 8 + channel / 8 % 2 * (channels / 2);
+}
 
 // Where a pair stands in its lane's streams, and which pair stands there. At 8 bits a word holds
 // two pairs of one row, and so is an operand of the 8-bit tensor cores as it is.
@@ -57,6 +66,8 @@ struct RecordFormat {
   bool has_offsets = false;   // in place of zero points: added after scaling, in the scales' type
   bool tables_apart = false;  // the records' *tails* are stored by themselves, in the same order
 
+  // Not packed at all (see dense.cuh).
+  constexpr bool dense() const { return bits == 16; }
   constexpr bool ragged() const { return ragged_units > 0; }
   constexpr int units() const { return ragged() ? ragged_units : kBlockSlots / unit; }
   // In a ragged record, a lane has a copy of the unit of each of its pairs in a row.

@@ -49,7 +49,11 @@ struct Reducer {
 
   BITKILN_INLINE void finish(const MultiplyArguments& call, const Accumulator& warp,
                              const FragmentWriter& writer) const {
-    if constexpr (kShape.teams > 1) post_to_teams(warp);
+    if constexpr (kShape.teams > 1) {
+      post_to_teams(warp);
+    } else if constexpr (kEpilogue.scales_rows) {
+      sync_threads(kMathBarrier, kMathThreads);  // the factors come from other warps
+    }
     if constexpr (kShape.cluster > 1) {
       await_cluster();
       for_each_round([&](int rank) { return rank != cluster_rank(); },

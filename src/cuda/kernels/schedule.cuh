@@ -1,9 +1,9 @@
 #pragma once
 
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/ops/router.cuh"
 
 // Which tiles and blocks a thread block takes. The generated source defines kShape, kFormats,
-// kOperand and kOutput before it includes the kernel.
+// kOperand, kOutput, kPairsGates and kEpilogue before it includes the kernel.
 namespace bitkiln::cuda {
 
 constexpr int kSegments = sizeof(kFormats) / sizeof(kFormats[0]);
@@ -12,17 +12,21 @@ constexpr int kSegments = sizeof(kFormats) / sizeof(kFormats[0]);
 constexpr bool kTablesApart = kFormats[0].tables_apart;
 static_assert(!kTablesApart || (kSegments == 1 && !kShape.routed));
 
+constexpr bool kDense = kFormats[0].dense();
+static_assert(kShape.picks_among == 0 || kShape.rows == 1);
+
 struct Tile {
   int first_row;
   int rows;
   int first_strip;
   int strips;
   int expert;
+  int first_x_row;  // unless routes are sorted
 
   // This tile's expert's part of a packed weight.
   template <class T>
   BITKILN_INLINE const T* own(const MultiplyArguments& call, const T* of_first_expert) const {
-    if constexpr (!kShape.routed) return of_first_expert;
+    if constexpr (!kShape.has_experts()) return of_first_expert;
     return reinterpret_cast<const T*>(reinterpret_cast<const char*>(of_first_expert) +
                                       expert * call.routed.expert_stride);
   }
@@ -30,6 +34,16 @@ struct Tile {
 
 BITKILN_INLINE int cluster_rank() { return blockIdx.x % kShape.cluster; }
 
+template <int kExperts>
+BITKILN_INLINE int picked_expert(const PickedExperts& picked, u32 route) {
+  const u32 token = route / picked.top_k;
+  ExpertRanking<kOutput, kExperts> ranking(picked.logits + token * kExperts);
+  BITKILN_ROLLED
+  for (u32 better = token * picked.top_k; better < route; ++better) ranking.next();
+  return ranking.next().expert;
+}
+
+// The expert is missing if it is yet to be picked.
 BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int channel_tile) {
   const Tiling& tiling = call.tiling;
   const int first =
@@ -37,10 +51,12 @@ BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int cha
   const int strips = tiling.strips + (channel_tile < tiling.longer_tiles ? tiling.longer_by : 0);
   RowTile rows{0, row_tile * kShape.rows, min(kShape.rows, call.rows - row_tile * kShape.rows)};
   if constexpr (kShape.routed) rows = call.routed.tiles[row_tile];
-  return {rows.first_row, rows.rows, first, min(strips, call.strips - first), rows.expert};
+  const int x_row =
+      kShape.picks_among > 0 ? u32(row_tile) / call.routed.routes_per_row : rows.first_row;
+  return {rows.first_row, rows.rows, first, min(strips, call.strips - first), rows.expert, x_row};
 }
 
-template <class Body>
+template <bool kNeedsExpert = true, class Body>
 BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
   if constexpr (kShape.routed) {
     const u32 across = call.tiling.channel_tiles;
@@ -61,7 +77,11 @@ BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
       body(tile_at(call, top + within % height, within / height));
     }
   } else {
-    body(tile_at(call, blockIdx.y, blockIdx.x / kShape.cluster));
+    Tile tile = tile_at(call, blockIdx.y, blockIdx.x / kShape.cluster);
+    if constexpr (kNeedsExpert && kShape.picks_among > 0)
+      tile.expert =
+          picked_expert<kShape.picks_among + (kShape.picks_among == 0)>(call.picked, blockIdx.y);
+    body(tile);
   }
 }
 

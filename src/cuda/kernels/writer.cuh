@@ -1,12 +1,20 @@
 #pragma once
 
-#include "cuda/kernels/accumulator.cuh"
-#include "cuda/kernels/real_array.cuh"
+#include "cuda/kernels/epilogue.cuh"
 
 // From finished sums to y.
 namespace bitkiln::cuda {
 
 using FirstDecoder = DecoderOf<kFormats[0], kShape.scaling>;
+
+static_assert(!kShape.stages_outputs || !(kPairsGates || kEpilogue.activates));
+static_assert(!kEpilogue.activates || kPairsGates != kEpilogue.alternates);
+
+// Which entry of the bias, and of the other tables for each output, a packed channel has.
+BITKILN_INLINE int output_of(const MultiplyArguments& call, int channel) {
+  channel = min(channel, call.channels - 1);
+  return kPairsGates ? output_of_paired(channel, call.channels) : channel;
+}
 
 // Calls body(strip, row, channel) for the lane's two channels of each of its warp's strips. A
 // channel past the end stands in for the last one.
@@ -15,8 +23,7 @@ BITKILN_INLINE void for_each_channel(const MultiplyArguments& call, const Tile& 
                                      const Seat& seat, Body body) {
   const int first = (tile.first_strip + seat.first_strip()) * kStripChannels + lane_index() / 4;
   BITKILN_UNROLL
-  for (int i = 0; i < 2 * kWarpStrips; ++i)
-    body(i / 2, i % 2, min(first + 8 * i, call.channels - 1));
+  for (int i = 0; i < 2 * kWarpStrips; ++i) body(i / 2, i % 2, output_of(call, first + 8 * i));
 }
 
 BITKILN_INLINE i64 bias_index(const MultiplyArguments& call, const Tile& tile, int channel) {
@@ -26,9 +33,8 @@ BITKILN_INLINE i64 bias_index(const MultiplyArguments& call, const Tile& tile, i
 // What ChannelTerms will read, so that it finds it in L1.
 BITKILN_INLINE void prefetch_for_writer(const MultiplyArguments& call, const Tile& tile,
                                         const Seat& seat) {
-  const int channel =
-      min((tile.first_strip + seat.first_strip()) * kStripChannels + lane_index() * kWarpStrips / 2,
-          call.channels - 1);
+  const int channel = output_of(call, (tile.first_strip + seat.first_strip()) * kStripChannels +
+                                          lane_index() * kWarpStrips / 2);
   if (call.channel_factors != nullptr)
     prefetch_line(tile.own(call, call.channel_factors) + channel);
   if (call.bias != nullptr)
@@ -117,21 +123,31 @@ BITKILN_INLINE void fill_unrouted(const MultiplyArguments& call, int warp) {
 
 // Writes fragments straight from registers.
 struct FragmentWriter : ChannelTerms {
+  static constexpr int kStripOutputs = kPairsGates || kEpilogue.activates ? 8 : kStripChannels;
+  // Given the registers, the residual is on its way during the main loop.
+  static constexpr bool kLoadsResidualEarly = kEpilogue.adds_residual && kShape.rounds() <= 2;
+
+  const Tile& tile;
+  int first_strip;  // of the warp, within the tile
   char* y;
   int rows_left;
   int channels_left;
   bool odd_lane;
   int routes[kRowGroups];  // if routed: the row of y for the lane's row of each group
+  ResidualFragment residuals[kShape.rounds()];
 
   BITKILN_INLINE FragmentWriter(const MultiplyArguments& call, const Tile& tile,
                                 const Accumulator& warp)
-      : ChannelTerms(call, tile, warp) {
+      : ChannelTerms(call, tile, warp), tile(tile), first_strip(warp.seat.first_strip()) {
     const int lane = lane_index();
     const int row = tile.first_row + lane / 4;
-    const int channel = (tile.first_strip + warp.seat.first_strip()) * kStripChannels +
-                        lane % 2 * 8 + lane / 2 % 2 * 4;
+    const int strip = tile.first_strip + first_strip;
+    const int channel = strip * kStripChannels + lane % 2 * 8 + lane / 2 % 2 * 4;
     const int end = min(call.channels, (tile.first_strip + tile.strips) * kStripChannels);
-    y = computed_once(call.y + (kShape.routed ? 0 : row * call.y_pitch) + channel * 2);
+    const int column = kEpilogue.activates ? strip * kStripOutputs + lane % 4 * 2
+                       : kPairsGates       ? output_of_paired(channel, call.channels)
+                                           : channel;
+    y = computed_once(call.y + (kShape.routed ? 0 : row * call.y_pitch) + column * 2);
     rows_left = computed_once(tile.rows - lane / 4);
     BITKILN_UNROLL
     for (int group = 0; kShape.routed && group < kRowGroups; ++group) {
@@ -139,6 +155,14 @@ struct FragmentWriter : ChannelTerms {
     }
     channels_left = computed_once(end - channel);
     odd_lane = computed_once(lane % 2) != 0;
+    if constexpr (kLoadsResidualEarly) {
+      BITKILN_UNROLL
+      for (int round = 0; round < kShape.rounds(); ++round)
+        residuals[round] = residual_of(call, round * kShape.teams + warp.seat.team);
+      await_previous_kernel_if_any();
+      BITKILN_UNROLL
+      for (ResidualFragment& residual : residuals) residual.load(call);
+    }
   }
 
   // Writes fragment `first + offset`, where `first` is a constant and offset < kShape.teams. A
@@ -150,7 +174,8 @@ struct FragmentWriter : ChannelTerms {
     const int strip =
         first / kRowGroups == last / kRowGroups ? first / kRowGroups : fragment / kRowGroups;
     const int group = fragment - strip * kRowGroups;
-    u32 halves[2];
+    float outputs[4] = {sums[0], sums[1], sums[2], sums[3]};
+    if constexpr (kEpilogue.scales_rows) scale_rows(min(group, kRowGroups - 1), outputs);
     BITKILN_UNROLL
     for (int row = 0; row < 2; ++row) {
       float factor = factors[first / kRowGroups][row];
@@ -160,14 +185,36 @@ struct FragmentWriter : ChannelTerms {
         factor = strip == later ? factors[later][row] : factor;
         bias = strip == later ? biases[later][row] : bias;
       }
-      halves[row] = transposed(output_pair(sums + 2 * row, factor, bias));
+      outputs[2 * row] = outputs[2 * row] * factor + bias;
+      outputs[2 * row + 1] = outputs[2 * row + 1] * factor + bias;
     }
-    const u32 received = __shfl_xor_sync(kAllLanes, odd_lane ? halves[0] : halves[1], 1);
-    store_pairs_if(
-        fragment <= last && 8 * group < rows_left && strip * kStripChannels < channels_left,
-        y + (kShape.routed ? routes[first % kRowGroups] : 8 * group) * call.y_pitch +
-            strip * kStripChannels * 2,
-        odd_lane ? received : halves[0], odd_lane ? halves[1] : received);
+    if constexpr (kLoadsResidualEarly) {
+      residuals[first / kShape.teams].add(call, outputs);
+    } else if constexpr (kEpilogue.adds_residual) {
+      ResidualFragment residual = residual_of(call, fragment);
+      await_previous_kernel_if_any();
+      residual.load(call);
+      residual.add(call, outputs);
+    }
+    const bool is_present =
+        fragment <= last && 8 * group < rows_left && strip * kStripChannels < channels_left;
+    char* address = y + (kShape.routed ? routes[first % kRowGroups] : 8 * group) * call.y_pitch +
+                    strip * kStripOutputs * 2;
+    if constexpr (kEpilogue.activates) {
+      store_pair_if(is_present, address, transposed(activated_pair(call, outputs)));
+    } else {
+      const u32 low = transposed(pair_of<kOutput>(outputs[0], outputs[1]));
+      const u32 high = transposed(pair_of<kOutput>(outputs[2], outputs[3]));
+      const u32 received = __shfl_xor_sync(kAllLanes, odd_lane ? low : high, 1);
+      store_pairs_if(is_present, address, odd_lane ? received : low, odd_lane ? high : received);
+    }
+  }
+
+ private:
+  BITKILN_INLINE ResidualFragment residual_of(const MultiplyArguments& call, u32 fragment) const {
+    const bool exists = fragment < kShape.warp_fragments();
+    return {call, tile, exists ? first_strip + int(fragment / kRowGroups) : tile.strips,
+            int(fragment % kRowGroups)};
   }
 };
 

@@ -1,0 +1,190 @@
+#include "cuda/ops/fusion.hpp"
+
+#include <algorithm>
+
+#include "core/settings.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/dense.hpp"
+
+namespace bitkiln::cuda {
+namespace {
+
+// More tokens share enough experts, and fill enough waves, to repay sorting their routes.
+constexpr int64_t kMostUnsortedTokens = 2;
+
+class Fuser {
+ public:
+  Fuser(const ops::Step& step, const Target& target) : step_(step) {
+    for (const ops::Op& op : step.ops) {
+      FusedOp& fused = ops_.emplace_back(FusedOp{op, {}});
+      if (const auto* multiply = std::get_if<ops::Multiply>(&op)) {
+        const ops::Matrix& matrix = multiply->matrix;
+        const Backend& backend = matrix.backend != nullptr
+                                     ? *matrix.backend
+                                     : dense_backend(matrix.inputs, matrix.outputs);
+        fused.program = &program_of(backend, step.dtype, target);
+      }
+    }
+    if (flag_variable("TUNE_PICK", true)) absorb_each<ops::ChooseExperts>();
+    if (flag_variable("TUNE_ACT", true)) absorb_each<ops::Activate>();
+    if (flag_variable("TUNE_NORM", true)) absorb_each<ops::AddAndNorm>();
+    if (target.overlaps && step.rows() <= kMostFusedRows) add_prefetches();
+  }
+
+  std::vector<FusedOp> take() { return std::move(ops_); }
+
+ private:
+  struct Change {
+    size_t index;
+    ops::Multiply multiply;
+    Fusion fusion;
+  };
+
+  const ops::Multiply* multiply_at(size_t index) const {
+    return index < ops_.size() ? std::get_if<ops::Multiply>(&ops_[index].op) : nullptr;
+  }
+
+  Change change_of(size_t index) const { return {index, *multiply_at(index), ops_[index].fusion}; }
+
+  // The multiplications after `index` that pass the test, up to the end of that half of a block.
+  template <class Test>
+  std::vector<Change> following(size_t index, const Test& test) const {
+    std::vector<Change> changes;
+    while (++index < ops_.size() && !std::holds_alternative<ops::AddAndNorm>(ops_[index].op)) {
+      if (multiply_at(index) != nullptr && test(*multiply_at(index)))
+        changes.push_back(change_of(index));
+    }
+    return changes;
+  }
+
+  // Removes each such operation whose changes_for() all have kernels.
+  template <class Op>
+  void absorb_each() {
+    const auto has_kernel = [&](const Change& change) {
+      Routing routing;
+      return ops_[change.index].program->can_fuse(change.multiply.call(step_.dtype, routing),
+                                                  change.fusion);
+    };
+    for (size_t i = 1; i < ops_.size(); ++i) {
+      const auto* op = std::get_if<Op>(&ops_[i].op);
+      if (op == nullptr) continue;
+      const std::vector<Change> changes = changes_for(*op, i);
+      if (changes.empty() || !std::ranges::all_of(changes, has_kernel)) continue;
+      for (const Change& change : changes) {
+        ops_[change.index].op = change.multiply;
+        ops_[change.index].fusion = change.fusion;
+      }
+      ops_.erase(ops_.begin() + static_cast<ptrdiff_t>(i--));
+    }
+  }
+
+  std::vector<Change> changes_for(const ops::ChooseExperts& op, size_t index) const {
+    if (step_.rows() > number_variable("TUNE_PICK_TOKENS", kMostUnsortedTokens) ||
+        op.router.experts > kMostRankedExperts)
+      return {};
+    std::vector<Change> changes =
+        following(index, [&](const ops::Multiply& multiply) { return multiply.ids == op.ids; });
+    for (Change& change : changes) {
+      change.fusion.picked = {static_cast<const Half*>(op.router.logits),
+                              static_cast<int>(op.router.top_k)};
+    }
+    return changes;
+  }
+
+  std::vector<Change> changes_for(const ops::Activate& op, size_t index) const {
+    const ops::Multiply* before = multiply_at(index - 1);
+    if (before == nullptr || before->y != op.gate.data || before->matrix.outputs != 2 * op.width)
+      return {};
+    Change change = change_of(index - 1);
+    change.multiply.y = op.y;
+    change.fusion.epilogue.activates = true;
+    change.fusion.epilogue.alternates = op.step == 2;
+    change.fusion.epilogue.activation = op.activation.kind;
+    change.fusion.arguments.activation = {op.activation.alpha, op.activation.limit};
+    return {change};
+  }
+
+  // x then lacks the norm's factor, so only bfloat16 has the range for it.
+  std::vector<Change> changes_for(const ops::AddAndNorm& op, size_t index) const {
+    const ops::Multiply* before = multiply_at(index - 1);
+    if (before == nullptr || before->y != op.branch || before->ids != nullptr || op.branch_norm ||
+        step_.tokens != 1 || step_.dtype != DType::kBF16 || op.width % (4 * kStripChannels) != 0) {
+      return {};
+    }
+    std::vector<Change> changes =
+        following(index, [&](const ops::Multiply& multiply) { return multiply.x.data == op.x; });
+    for (Change& reader : changes) {
+      reader.fusion.epilogue.scales_rows = true;
+      reader.fusion.arguments.norm = {nullptr, static_cast<int>(op.width / kStripChannels),
+                                      op.norm.epsilon};
+    }
+    Change& writer = changes.emplace_back(change_of(index - 1));
+    writer.multiply.y = op.x;
+    writer.fusion.epilogue.adds_residual = true;
+    writer.fusion.arguments.residual = {op.residual,    nullptr,  op.norm.weight.data,
+                                        op.norm.offset, op.scale, real_of(op.norm.weight.dtype)};
+    return changes;
+  }
+
+  Prefetch weights_at(size_t index, int64_t begin, int64_t bytes) const {
+    Routing routing;
+    return ops_[index].program->prefetch_of(multiply_at(index)->call(step_.dtype, routing),
+                                            ops_[index].fusion, begin, bytes);
+  }
+
+  // DRAM idles from when a kernel has sent for its last weights until the next one sends for its
+  // first. So each kernel fetches the earliest later weights that no other has fetched.
+  void add_prefetches() {
+    const auto multiply_bytes = static_cast<int64_t>(number_variable("TUNE_MUL_MB", 4) * (1 << 20));
+    const auto attend_bytes = static_cast<int64_t>(number_variable("TUNE_ATT_MB", 6) * (1 << 20));
+    const auto expert_bytes = static_cast<int64_t>(number_variable("TUNE_EXP_MB", 7) * (1 << 20));
+    const auto most_ahead = static_cast<int64_t>(number_variable("TUNE_AHEAD_MB", 16) * (1 << 20));
+    std::vector<int64_t> fetched(ops_.size());
+    for (size_t i = 0; i < ops_.size(); ++i) {
+      const bool attends = std::holds_alternative<ops::Attend>(ops_[i].op);
+      if (attends ? step_.tokens != 1 : multiply_at(i) == nullptr) continue;
+      Fusion& fusion = ops_[i].fusion;
+      if (fusion.picked.logits != nullptr && multiply_at(i + 1) != nullptr &&
+          multiply_at(i + 1)->ids == multiply_at(i)->ids) {
+        fusion.prefetch = weights_at(i + 1, 0, expert_bytes / multiply_at(i)->rows);
+        continue;
+      }
+      if (!attends && multiply_at(i)->ids != nullptr) continue;
+      int64_t ahead = 0;
+      for (size_t later = i + 1; later < ops_.size() && ahead < most_ahead; ++later) {
+        if (multiply_at(later) == nullptr || multiply_at(later)->ids != nullptr) continue;
+        ahead += fetched[later];
+        fusion.prefetch =
+            weights_at(later, fetched[later],
+                       std::min(attends ? attend_bytes : multiply_bytes, most_ahead - ahead));
+        fetched[later] += int64_t{fusion.prefetch.part_bytes} << fusion.prefetch.log2_parts;
+        // A matrix that is too large to fetch would push later ones out of L2.
+        if (fusion.prefetch.part_bytes > 0 || fetched[later] == 0) break;
+      }
+    }
+  }
+
+  const ops::Step& step_;
+  std::vector<FusedOp> ops_;
+};
+
+}  // namespace
+
+std::vector<FusedOp> fuse(const ops::Step& step, const Target& target) {
+  return Fuser(step, target).take();
+}
+
+void launch_multiply(Launcher& launcher, const FusedOp& multiply) {
+  const auto& op = std::get<ops::Multiply>(multiply.op);
+  Routing routing;
+  Call call = op.call(launcher.step.dtype, routing);
+  call.workspace =
+      launcher.scratch.within_op.take<std::byte>(multiply.program->workspace_bytes(call));
+  Fusion fusion = multiply.fusion;
+  const int64_t strips = fusion.epilogue.adds_residual ? op.matrix.outputs / kStripChannels : 0;
+  fusion.arguments.norm.squares = fusion.arguments.residual.squares =
+      launcher.scratch.squares.take<float>(op.rows * strips);
+  multiply.program->multiply(call, launcher.next_turn(), fusion);
+}
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "core/step_ops.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/kernels/ops/config.hpp"
+#include "cuda/program.hpp"
+
+// Each operation of a step as kernel launches.
+namespace bitkiln::cuda {
+
+// Memory whose size a dry run finds out.
+struct Scratch {
+  std::byte* start = nullptr;
+  int64_t bytes = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    bytes = std::max<int64_t>(bytes, count * sizeof(T));
+    return reinterpret_cast<T*>(start);
+  }
+};
+
+struct StepScratch {
+  Scratch within_op;
+  Scratch squares;   // of the residual stream, from one multiplication to the next ones
+  Scratch maxima;    // of the scores' chunks
+  Scratch arrivals;  // attention's counters, which start as zeros
+};
+
+// What the operations of one pass over a step share.
+class Launcher {
+ public:
+  Launcher(const ops::Step& step, const Target& target, StepScratch& scratch, Stream stream)
+      : step(step), target(target), scratch(scratch), stream_(stream) {}
+
+  const ops::Step& step;
+  const Target& target;
+  StepScratch& scratch;
+
+  Real type() const { return real_of(step.dtype); }
+  SequenceArguments sequences() const;
+
+  // The step's first kernel waits for all earlier work, so later ones may read the lengths, the
+  // caches and the weights before their predecessor has ended.
+  Turn next_turn() {
+    return {stream_, std::exchange(has_begun_, true) && target.overlaps, target.overlaps};
+  }
+
+  // Launches kernels/ops/`name`.cuh, after `constants` and that of kType.
+  void launch(const char* name, const std::string& constants, Launch grid, const void* arguments);
+
+ private:
+  Stream stream_;
+  bool has_begun_ = false;
+};
+
+NormWeights weights_of(const ops::RmsNorm& norm);
+HalfColumns columns_of(const ops::Columns& columns);
+
+void launch(Launcher& launcher, const ops::AddAndNorm& op);
+void launch(Launcher& launcher, const ops::Activate& op);
+void launch(Launcher& launcher, const ops::ChooseExperts& op);
+void launch(Launcher& launcher, const ops::Advance& op);
+void launch(Launcher& launcher, const ops::Attend& op, const Prefetch& prefetch);
+void launch(Launcher& launcher, const ops::DeltaRule& op);
+void launch(Launcher& launcher, const ops::Score& op);
+// Score leaves the maxima that this needs. Without a Score before it, it makes them itself.
+void launch(Launcher& launcher, const ops::Sample& op, bool follows_score);
+
+}  // namespace bitkiln::cuda
