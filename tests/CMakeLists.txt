@@ -2,6 +2,6 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(support)
-foreach(directory core formats jit cpu cuda cuda/runtime fuzz api)
+foreach(directory core formats jit cpu cuda cuda/ops cuda/runtime fuzz api)
   add_subdirectory(${directory})
 endforeach()

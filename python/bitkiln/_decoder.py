@@ -244,7 +244,7 @@ class Step(Handle):
         self._device = device = decoder.device
         if device.type == "meta":
             raise Error("a model on the meta device cannot run")
-        request = dict(tokens=tokens, embeddings=embeddings, scores=scores, sampler=sampler)
+        request = {"tokens": tokens, "embeddings": embeddings, "scores": scores, "sampler": sampler}
         workspaces: list[Tensor] = []
         failures: list[BaseException] = []
 

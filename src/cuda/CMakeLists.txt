@@ -27,6 +27,7 @@ set(device_code
   cuda/kernels/ops/advance.cuh
   cuda/kernels/ops/append.cuh
   cuda/kernels/ops/attend_prompt.cuh
+  cuda/kernels/ops/attend_prompt_wgmma.cuh
   cuda/kernels/ops/attend_token.cuh
   cuda/kernels/ops/choose_experts.cuh
   cuda/kernels/ops/config.hpp
@@ -34,6 +35,7 @@ set(device_code
   cuda/kernels/ops/head.cuh
   cuda/kernels/ops/piece.cuh
   cuda/kernels/ops/prefetch.cuh
+  cuda/kernels/ops/prompt.cuh
   cuda/kernels/ops/router.cuh
   cuda/kernels/ops/sample.cuh
   cuda/kernels/ops/score.cuh

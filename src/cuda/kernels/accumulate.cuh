@@ -88,7 +88,7 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
   for (; block < share.blocks; block += kShape.teams) {
     DecoderOf<kFormat, kScaling> decoders[kWarpStrips];
     reader.await_and_read(warp, share.unit_factors + block * kFormat.units(), decoders);
-    const u64 x = describe_x(warp.x.start() + warp.x.offset());
+    const u64 x = describe_lines(warp.x.start() + warp.x.offset());
     BITKILN_UNROLL
     for (int first = 0; first < kBlockSteps; first += kBatch) {
       auto& batch = operands[first / kBatch % 2];

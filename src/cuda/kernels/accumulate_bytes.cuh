@@ -21,7 +21,7 @@ BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, const Tenso
                                             PassSums<Decode>& sums) {
   BITKILN_UNROLL
   for (int i = 0; i < 4 * Decode::kPassInstructions; ++i) pin(operands[i / 4][i % 4]);
-  const u64 all_rows = describe_x(warp.x.start() + warp.x.offset());
+  const u64 all_rows = describe_lines(warp.x.start() + warp.x.offset());
   turns.await();
   begin_wgmma_batch();
   BITKILN_UNROLL

@@ -180,9 +180,4 @@ struct XAddresses {
 template <bool kAdds = true, class Sum>
 BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor);
 
-// wgmma's description of swizzled lines in shared memory, with 1024 bytes to each 8 rows.
-BITKILN_INLINE u64 describe_x(u32 address) {
-  return u64{address >> 4 & 0x3FFF} | u64{1} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
-}
-
 }  // namespace bitkiln::cuda

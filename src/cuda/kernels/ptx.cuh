@@ -366,6 +366,11 @@ BITKILN_INLINE void borrow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// wgmma's description of swizzled lines in shared memory, with 1024 bytes to each 8 rows.
+BITKILN_INLINE u64 describe_lines(u32 address) {
+  return u64{address >> 4 & 0x3FFF} | u64{1} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
+}
+
 BITKILN_INLINE void begin_wgmma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 BITKILN_INLINE void commit_wgmma_batch() {

@@ -84,10 +84,11 @@ void launch(Launcher& launcher, const ops::Attend& op, const Prefetch& prefetch)
   launcher.launch("append", constants,
                   {.blocks_x = static_cast<int>(step.rows()), .threads = kAppendWarps * kLanes},
                   &arguments);
-  launcher.launch("attend_prompt", constants,
+  const bool wgmma = launcher.target.device.capability == 90 && !launcher.target.portable;
+  launcher.launch(wgmma ? "attend_prompt_wgmma" : "attend_prompt", constants,
                   {static_cast<int>(step.sequences.batch * op.settings.heads),
                    checked_grid_rows(ceil_div(step.tokens, shape.block_queries())),
-                   HeadShape::kPromptWarps * kLanes, shape.prompt_shared_bytes()},
+                   HeadShape::kPromptWarps * kLanes, shape.prompt_shared_bytes(wgmma)},
                   &arguments);
 }
 

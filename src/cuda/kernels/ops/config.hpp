@@ -97,14 +97,18 @@ struct HeadShape {
   constexpr int partial_pitch() const { return head_dim + 4; }  // the last four: maximum and sum
   constexpr int token_shared_bytes() const { return kWarps * set_heads() * partial_pitch() * 4; }
 
-  // For a prompt. The padding of a row keeps eight rows in different banks.
+  // For a prompt. Each warp has a quarter of each tile of queries.
   static constexpr int kPromptWarps = 4;
+  static constexpr int kTileQueries = 64;
   static constexpr int kBlockKeys = 64;
-  constexpr int warp_queries() const { return head_dim <= 128 ? 32 : 16; }
-  constexpr int block_queries() const { return kPromptWarps * warp_queries(); }
-  constexpr int row_bytes() const { return 2 * aligned(head_dim, 16) + 16; }
-  constexpr int prompt_shared_bytes() const {
-    return (block_queries() + 2 * kBlockKeys) * row_bytes();
+  constexpr int query_tiles() const { return head_dim <= 128 ? 2 : 1; }
+  constexpr int block_queries() const { return query_tiles() * kTileQueries; }
+  // For ldmatrix, the padding keeps eight rows in different banks.
+  constexpr int padded_row_bytes() const { return 2 * aligned(head_dim, 16) + 16; }
+  constexpr int lines() const { return pieces(2 * head_dim, kLineBytes); }
+  constexpr int prompt_shared_bytes(bool wgmma) const {
+    return wgmma ? (block_queries() + 4 * kBlockKeys) * lines() * kLineBytes
+                 : (block_queries() + 2 * kBlockKeys) * padded_row_bytes();
   }
 };
 
