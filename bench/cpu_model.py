@@ -18,7 +18,6 @@ import torch
 import transformers
 
 import bitkiln
-from bitkiln._generation import Sampler, generate
 
 WINDOW = 512
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 32, 3
@@ -53,6 +52,25 @@ def report_perplexity(arguments: argparse.Namespace) -> None:
     print(f"change from int8 activations: {mean(changes):+.2%}, standard error {error:.2%}")
 
 
+class Stopwatch:
+    """A streamer that notes when the prompt and each token came."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self.times[0]
+
+
+def tokens_per_second(model: Any, prompt: torch.Tensor) -> float:
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    model.generate(prompt, do_sample=False, streamer=(watch := Stopwatch()), **lengths)
+    return 1 / median(b - a for a, b in pairwise(watch.times))
+
+
 def report_decode(arguments: argparse.Namespace) -> None:
     """The models take turns, so that a busy spell of the machine does not fall on one alone."""
     models = load_models(arguments.model, torch.bfloat16)
@@ -60,9 +78,7 @@ def report_decode(arguments: argparse.Namespace) -> None:
     rates = dict.fromkeys(models, 0.0)
     for _ in range(ROUNDS):
         for name, model in models.items():
-            steps = generate(model, prompt, NEW_TOKENS, Sampler(), static=False)
-            times = [time.perf_counter() for _ in steps]
-            rates[name] = max(rates[name], 1 / median(b - a for a, b in pairwise(times)))
+            rates[name] = max(rates[name], tokens_per_second(model, prompt))
     for name, rate in rates.items():
         print(f"tokens/s, {name}: {rate:.1f}")
 

@@ -1,86 +1,43 @@
-"""Times a model of Llama-3-8B's shape, with random 4-bit weights, through Transformers.
+"""Times the plain model.generate() on models of published shapes, with random weights.
 
-    PYTHONPATH=python python bench/model.py [--compile] [--json FILE]
+    PYTHONPATH=python python bench/model.py [MODEL ...] [--cases CASE ...] [--profile]
 
-It writes a GPTQ checkpoint of 5.7 GB to a temporary directory, and needs 24 GB of GPU memory.
+"tokens/s" leaves out the time to the first token, and "whole call" includes it. Each figure is the
+better of two calls. The first call includes whatever compiling the cache does not spare it.
 """
 
 import argparse
+import collections
 import gc
 import json
-import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from random_models import SHAPES, random_model
 
 import bitkiln
-from bitkiln._generation import Sampler, generate
 
-HIDDEN, INNER, KEYS, VOCABULARY, GROUP = 4096, 14336, 1024, 128256, 128
-SHAPES = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (HIDDEN, KEYS),
-    "self_attn.v_proj": (HIDDEN, KEYS),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (HIDDEN, INNER),
-    "mlp.up_proj": (HIDDEN, INNER),
-    "mlp.down_proj": (INNER, HIDDEN),
+
+class Case(NamedTuple):
+    batch: int
+    prompt: int
+    top_p: float | None = None
+    lengths_are_new: bool = False  # no call has had this prompt's length before
+
+
+CASES = {
+    "greedy": Case(1, 32),
+    "top-p": Case(1, 32, 0.9),
+    "new-lengths": Case(1, 700, 0.9, lengths_are_new=True),
+    "batch-16": Case(16, 32),
+    "prompt-2048": Case(1, 2048),
+    "prompt-16384": Case(1, 16384),
 }
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
-# Name, batch and prompt length.
-CASES = (("batch 1", 1, 32), ("batch 16", 16, 32), ("2048-token prompt", 1, 2048))
-STARTING_TOKENS = 4
-DTYPE = torch.bfloat16
-
-
-def model_config(layers: int) -> Any:
-    return transformers.LlamaConfig(
-        hidden_size=HIDDEN,
-        intermediate_size=INNER,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        vocab_size=VOCABULARY,
-        max_position_embeddings=8192,
-        dtype=DTYPE,
-    )
-
-
-def gptq_tensors(k: int, n: int) -> dict[str, torch.Tensor]:
-    return {
-        "qweight": torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32),
-        "qzeros": torch.full((k // GROUP, n // 8), 0x77777777, dtype=torch.int32),
-        "scales": (torch.randn(k // GROUP, n) * 0.1 / k**0.5).half(),
-        "g_idx": (torch.arange(k) // GROUP).int(),
-    }
-
-
-def write_checkpoint(directory: Path, layers: int, device: str) -> None:
-    block = {
-        f"{module}.{name}": tensor
-        for module, shape in SHAPES.items()
-        for name, tensor in gptq_tensors(*shape).items()
-    }
-    for norm in ("input_layernorm", "post_attention_layernorm"):
-        block[f"{norm}.weight"] = torch.ones(HIDDEN, dtype=DTYPE)
-    table = (torch.randn(VOCABULARY, HIDDEN, dtype=DTYPE, device=device) * 0.02).cpu()
-    shards = [{f"model.layers.{i}.{k}": v for k, v in block.items()} for i in range(layers)]
-    shards.append({"model.embed_tokens.weight": table})
-    shards.append({"lm_head.weight": table, "model.norm.weight": torch.ones(HIDDEN, dtype=DTYPE)})
-    files = {}
-    for index, shard in enumerate(shards):
-        save_file(shard, directory / f"model-{index}.safetensors", {"format": "pt"})
-        files |= dict.fromkeys(shard, f"model-{index}.safetensors")
-    listing = {"metadata": {}, "weight_map": files}
-    (directory / "model.safetensors.index.json").write_text(json.dumps(listing))
-    config = model_config(layers)
-    config.quantization_config = GPTQ
-    config.save_pretrained(directory)
+EVERY_CASE_FOR = "llama-3-8b"
+USUAL_CASES = ("greedy", "prompt-2048")
 
 
 def now() -> float:
@@ -89,76 +46,72 @@ def now() -> float:
     return time.perf_counter()
 
 
-def time_generation(model: Any, batch: int, length: int, tokens: int, compiled: bool) -> Any:
-    prompt = torch.randint(VOCABULARY, (batch, length))
-    next(generate(model, prompt, 1, Sampler(), static=False))  # loads the prompt's kernels
-    count = STARTING_TOKENS + tokens
+def seconds_for(model: Any, case: Case, tokens: int, longer_by: int = 0) -> float:
+    shape = (case.batch, case.prompt + longer_by)
+    prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
+    sampling = {"do_sample": True, "top_p": case.top_p, "top_k": 0} if case.top_p else {}
     start = now()
-    steps = generate(model, prompt, count, Sampler(), static=True, compiled=compiled, notify=print)
-    times = [time.perf_counter() for _ in steps]
+    text = model.generate(prompt, max_new_tokens=tokens, **sampling)
+    assert text.shape[1] == shape[1] + tokens
+    return now() - start
+
+
+def time_case(model: Any, case: Case, tokens: int) -> dict[str, float]:
+    seconds_for(model, case, 4)
+    extras = (137, 411) if case.lengths_are_new else (0, 0)
+    whole, first = min(
+        (seconds_for(model, case, tokens, extra), seconds_for(model, case, 1, extra))
+        for extra in extras
+    )
     return {
-        "tokens/s": batch * tokens / (times[-1] - times[STARTING_TOKENS - 1]),
-        "prompt ms": 1e3 * (times[0] - start),
-        "s until the graph is ready": times[1] - start,
+        "tokens/s": case.batch * (tokens - 1) / (whole - first),
+        "whole call": case.batch * tokens / whole,
+        "ms to the first token": 1e3 * first,
     }
 
 
-def replay_milliseconds(work: Callable[[], object], repeats: int = 20) -> float:
-    work()
-    if torch.cuda.is_available():
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        work = graph.replay
-        work()
-    start = now()
-    for _ in range(repeats):
-        work()
-    return 1e3 * (now() - start) / repeats
+def kernel_times(model: Any, case: Case, tokens: int) -> dict[str, tuple[float, float]]:
+    """For each kernel of one call, its launches and their microseconds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds_for(model, case, tokens)
+    times: dict[str, list[float]] = collections.defaultdict(list)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            times[event.name].append(event.device_time)
+    return {name: (len(each), sum(each)) for name, each in times.items()}
 
 
-def time_parts(model: Any, tokens_per_second: float) -> dict[str, float]:
-    """Where a token's time goes: each part is replayed alone, and the rest is the difference."""
-    x = {k: torch.randn(1, k, dtype=DTYPE, device=model.device) for k in (HIDDEN, INNER)}
-    linears = [block.get_submodule(name) for block in model.model.layers for name in SHAPES]
-    blocks = replay_milliseconds(lambda: [layer(x[layer.in_features]) for layer in linears])
-    head = replay_milliseconds(lambda: model.lm_head(x[HIDDEN]))
-    return {"linears": blocks, "head": head, "rest": 1e3 / tokens_per_second - blocks - head}
-
-
-def time_host(device: str, calls: int = 300) -> dict[str, float]:
-    """The layer is small and the calls are few, so that the queue of launches never fills."""
-    weight = torch.randn(512, 512, dtype=DTYPE, device=device)
-    layer, x = bitkiln.Linear.from_float(weight), weight[:1].clone()
-    dense = torch.nn.Linear(512, 512, bias=False, dtype=DTYPE, device=device)
-    contenders: dict[str, Callable[[], object]] = {
-        "bitkiln.Linear": lambda: layer(x),
-        "bitkiln.Linear.forward": lambda: layer.forward(x),
-        "nn.Linear": lambda: dense(x),
-        "F.linear": lambda: torch.nn.functional.linear(x, weight),
-    }
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(15):
-        for name, call in contenders.items():
-            start = now()
-            for _ in range(calls):
-                call()
-            best[name] = min(best[name], 1e6 * (time.perf_counter() - start) / calls)
-    return best
+def print_profile(model: Any, case: Case, steps: int = 8, lines: int = 14) -> None:
+    """Kernels that overlap each count their whole time, so the sum can exceed a step's."""
+    prompt, longer = kernel_times(model, case, 1), kernel_times(model, case, 1 + steps)
+    step = {}
+    for name, (count, total) in longer.items():
+        prompt_count, prompt_total = prompt.get(name, (0, 0))
+        if count > prompt_count:
+            step[name] = (count - prompt_count) / steps, (total - prompt_total) / steps
+    for title, kernels in (("the prompt", prompt), ("one step", step)):
+        launches, total = (sum(pair[i] for pair in kernels.values()) for i in (0, 1))
+        print(f"  {title}: {launches:.0f} launches, {total:.0f} us")
+        for name, (count, total) in sorted(kernels.items(), key=lambda item: -item[1][1])[:lines]:
+            print(f"    {total:9.1f} us = {count:6.1f} x {total / count:7.2f}  {name[:70]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--tokens", type=int, default=92, help="to time in each case")
-    parser.add_argument("--compile", action="store_true", help="time batch 1 under torch.compile")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(SHAPES)}; default: all")
+    parser.add_argument("--cases", nargs="+", choices=CASES)
+    parser.add_argument("--tokens", type=int, default=256, help="to generate in each call")
+    parser.add_argument("--blocks", type=int, help="fewer than the model has, for a quick look")
+    parser.add_argument("--profile", action="store_true", help="list each case's GPU kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(SHAPES):
+        parser.error(f"there is no model {unknown.pop()!r}")
     transformers.utils.logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    on_gpu = torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    results: dict[str, Any] = {"device": torch.cuda.get_device_name() if on_gpu else "cpu"}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results: dict[str, Any] = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else "cpu"
+    }
     print(results["device"], "torch", torch.__version__, "transformers", transformers.__version__)
 
     def record(name: str, figures: dict[str, float]) -> None:
@@ -167,37 +120,19 @@ def main() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=2))
 
-    def time_model(label: str, model: Any) -> None:
-        for case, batch, length in CASES if on_gpu and not arguments.compile else CASES[:1]:
-            figures = time_generation(model, batch, length, arguments.tokens, arguments.compile)
-            record(f"{label}, {case}", figures)
-        rate = results[f"{label}, batch 1"]["tokens/s"]
-        record(f"{label}, ms of a token", time_parts(model, rate))
-
-    def load(label: str, directory: Path, **keywords: Any) -> Any:
-        gc.collect()
-        if on_gpu:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+    for name in arguments.models or SHAPES:
         start = now()
-        model = bitkiln.from_pretrained(directory, device_map=device, **keywords)
-        figures = {"s": now() - start, "GB held": model.get_memory_footprint() / 1e9}
-        if on_gpu:
-            figures["peak GB allocated"] = torch.cuda.max_memory_allocated() / 1e9
-            figures["peak GB reserved"] = torch.cuda.max_memory_reserved() / 1e9
-        record(f"{label}, loading", figures)
-        return model
-
-    with tempfile.TemporaryDirectory() as name:
-        write_checkpoint(Path(name), arguments.layers, device)
-        for label, settings in (("4 bits", None), ("4 bits with the head", {"lm_head": True})):
-            time_model(label, load(label, Path(name), quantize=settings))
-    with torch.device(device):
-        dense = transformers.AutoModelForCausalLM.from_config(
-            model_config(arguments.layers), dtype=DTYPE
-        )
-    time_model("bfloat16", dense.eval())
-    record("host microseconds per call", time_host(device))
+        model = random_model(name, device, arguments.blocks)
+        made = now() - start
+        first = seconds_for(model, CASES["greedy"], 4)
+        record(name, {"s to make": made, "s for the first call": first})
+        for case in arguments.cases or (CASES if name == EVERY_CASE_FOR else USUAL_CASES):
+            record(f"{name}, {case}", time_case(model, CASES[case], arguments.tokens))
+            if arguments.profile:
+                print_profile(model, CASES[case])
+        print(bitkiln.explain(model).partition("\nPacked")[0])
+        del model
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bitkiln._linear import Linear
     from bitkiln.integrations import enable
     from bitkiln.integrations.transformers import from_pretrained
+    from bitkiln.integrations.transformers.generation import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "FormatError",
     "Linear",
     "enable",
+    "explain",
     "from_pretrained",
 ]
 
@@ -29,6 +31,7 @@ _MODULE_OF = {
     "Experts": "_experts",
     "Linear": "_linear",
     "enable": "integrations",
+    "explain": "integrations.transformers.generation",
     "from_pretrained": "integrations.transformers",
 }
 _SUBMODULES = {"extensions", "jit", "ops"}

@@ -18,63 +18,41 @@ from bitkiln._linear import Linear
 from bitkiln._weight import Weight
 
 
-@dataclasses.dataclass(frozen=True)
-class Arrangement:
-    """Where each part's outputs lie among those of the whole: one part after another."""
-
-    sizes: tuple[int, ...]
-
-    def split(self, whole: torch.Tensor) -> list[torch.Tensor]:
-        """[..., N] -> each part's outputs, which may be views."""
-        return [whole.narrow(-1, sum(self.sizes[:i]), n) for i, n in enumerate(self.sizes)]
-
-    def join(self, parts: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
-        """The inverse of split(), with zeros for a part that is None; None if all are."""
-        present = [part for part in parts if part is not None]
-        if not present:
-            return None
-        pairs = zip(parts, self.sizes, strict=True)
-        return torch.cat([present[0].new_zeros(n) if part is None else part for part, n in pairs])
-
-    def weight_of(self, whole: Weight, index: int) -> Weight:
-        first = sum(self.sizes[:index])
-        return whole.shard(0, first, first + self.sizes[index])
-
-    def join_weights(self, parts: Sequence[Weight]) -> Weight:
-        return Weight.concat(parts)
-
-
 class Group:
-    """The one wide layer behind several parts. The first part holds its packed tensor."""
+    """The one wide layer behind several parts, with the outputs of each in turn.
 
-    def __init__(self, parts: list[FusedPart], arrangement: Arrangement) -> None:
-        self.parts, self.arrangement = parts, arrangement
+    The first part holds its packed tensor.
+    """
+
+    def __init__(self, parts: list[FusedPart], sizes: list[int], options: Options) -> None:
+        self.parts, self.sizes, self.options = parts, sizes, options
 
     @staticmethod
-    def of(layers: Sequence[Any]) -> Group | None:
-        """The group whose parts are exactly these layers, in this order."""
+    def leading(layers: Sequence[Any]) -> Group | None:
+        """The group whose parts are the first of these layers, in their order."""
         if type(layers[0]) is not FusedPart:
             return None
         group = layers[0]._group
-        if len(layers) != len(group.parts):
+        if len(layers) < len(group.parts):
             return None
-        return group if all(a is b for a, b in zip(layers, group.parts, strict=True)) else None
+        return group if all(a is b for a, b in zip(layers, group.parts, strict=False)) else None
 
-    @property
-    def layout(self) -> Layout:
-        return self.parts[0]._layout
+    def first_output(self, index: int) -> int:
+        return sum(self.sizes[:index])
 
-    @property
-    def packed(self) -> torch.Tensor:
-        return self.parts[0]._packed
-
-    def bias(self) -> torch.Tensor | None:
-        """A new tensor with the parts' biases as they are now."""
-        return self.arrangement.join([part._parameters["bias"] for part in self.parts])
+    def bias(self, only: FusedPart | None = None) -> torch.Tensor | None:
+        """A new tensor with the parts' biases as they are now, or with just one of them."""
+        biases = [p._parameters["bias"] if only is None or p is only else None for p in self.parts]
+        present = [bias for bias in biases if bias is not None]
+        if not present:
+            return None
+        pairs = zip(biases, self.sizes, strict=True)
+        return torch.cat([present[0].new_zeros(n) if bias is None else bias for bias, n in pairs])
 
     def multiply(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """Every part's output, from one multiplication. They may be views of one tensor."""
-        return self.arrangement.split(self.parts[0]._multiply(x, self.bias()))
+        """Every part's output, as views of one product."""
+        whole = self.parts[0]._multiply(x, self.bias())
+        return [whole.narrow(-1, self.first_output(i), n) for i, n in enumerate(self.sizes)]
 
 
 class FusedPart(Linear):
@@ -82,9 +60,8 @@ class FusedPart(Linear):
     _index: int
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        group = self._group
-        bias = group.arrangement.join([self.bias if p is self else None for p in group.parts])
-        share = group.arrangement.split(self._holder._multiply(input, bias))[self._index]
+        whole = self._holder._multiply(input, self._group.bias(only=self))
+        share = whole.narrow(-1, self._group.first_output(self._index), self.out_features)
         return share.clone(memory_format=torch.contiguous_format)
 
     @property
@@ -107,10 +84,18 @@ class FusedPart(Linear):
         return self._layout.unpack(self._holder._packed)
 
     def _unpack(self) -> Weight:
-        return self._group.arrangement.weight_of(self._whole(), self._index)
+        first = self._group.first_output(self._index)
+        return self._whole().shard(0, first, first + self.out_features)
+
+    def _packing(
+        self, weights: Iterable[Weight], device_type: str, storage: torch.device
+    ) -> tuple[Layout, torch.Tensor]:
+        (whole,) = weights
+        layout = Layout.of(whole, device_type, self._group.options)
+        return layout, layout.pack(whole).to(storage)
 
     def _packing_for(self, device_type: str) -> tuple[Layout, torch.Tensor]:
-        return self._packing(self._weights(), device_type, torch.device("cpu"))
+        return Linear._packing(self, self._weights(), device_type, torch.device("cpu"))
 
     def _hold(self, layout: Layout, packed: torch.Tensor) -> None:
         out_features = self._holder.out_features
@@ -134,7 +119,7 @@ class FusedPart(Linear):
             return
         each = [weight if part is self else part._unpack() for part in parts]
         try:
-            whole = self._group.arrangement.join_weights(each)
+            whole = Weight.concat(each)
         except Error:
             self._dissolve(each)
         else:
@@ -162,8 +147,9 @@ def fuse(
     offload: bool,
 ) -> Iterator[FusedPart]:
     """A layer for each of the named `weights`, whose concatenation is `whole`."""
-    arrangement = Arrangement(tuple(weight.shape[0] for weight in weights.values()))
-    group = Group([FusedPart.__new__(FusedPart) for _ in weights], arrangement)
+    sizes = [weight.shape[0] for weight in weights.values()]
+    group = Group([FusedPart.__new__(FusedPart) for _ in weights], sizes, options)
+    options = dataclasses.replace(options, gate_and_up=False)  # true of the whole alone
     for index, (part, (name, weight)) in enumerate(zip(group.parts, weights.items(), strict=True)):
         part._start(options, name, dtype, device if offload else None)
         part._group, part._index = group, index

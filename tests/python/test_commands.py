@@ -1,8 +1,12 @@
 import ctypes
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+import transformers
 
 import bitkiln
 from bitkiln import _native
@@ -57,6 +61,57 @@ def test_generate_fails_with_one_message(tmp_path, run, flags, message):
     status, out, err = run("generate", tmp_path, *flags)
     assert (status, out) == (1, "")
     assert message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flag", ["--eager", "--compile", "--batch-invariant"])
+def test_generate_gives_the_same_text_in_other_ways(tmp_path, run, flag):
+    write_tokenizer(write_dense(tmp_path))
+    words = ["generate", tmp_path, "--prompt", "w7", "--max-new-tokens", 6, "--device", "cpu"]
+    expected = run(*words)[1]
+    # The checkpoint's own suggestions do not count.
+    transformers.GenerationConfig(do_sample=True, repetition_penalty=9.0).save_pretrained(tmp_path)
+    assert run(*words, flag)[:2] == (0, expected)
+
+
+def test_generate_with_an_encoder(tmp_path, run):
+    sizes = {"d_model": 128, "d_ff": 128, "d_kv": 32, "num_heads": 4, "num_layers": 1}
+    config = transformers.T5Config(vocab_size=96, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    model = bitkiln.from_pretrained(tmp_path, quantize={})
+    tokens = model.generate(torch.tensor([[7, 8]]), max_new_tokens=5)[0, 1:]
+    words = ["--prompt", "w7 w8", "--raw", "--max-new-tokens", 5, "--device", "cpu", "--json"]
+    status, out, _ = run("generate", tmp_path, *words)
+    assert (status, json.loads(out)["text"].split()) == (0, [f"w{t}" for t in tokens.tolist()])
+
+
+PROGRAM = """
+import sys
+assert "torch" not in sys.modules
+{first}
+import transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(__name__, type(model.model.layers[0].mlp.down_proj).__module__, *sys.argv[2:])
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "first"),
+    [(["-m", "tool"], ""), (["tool.py"], "from bitkiln import from_pretrained")],
+)
+def test_exec_puts_transformers_on_our_layers(tmp_path, program, first):
+    (tmp_path / "tool.py").write_text(PROGRAM.format(first=first))
+    words = ["exec", *program, write_pair(tmp_path)[0], "-m", "--help", "--", "x"]
+    package = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    result = subprocess.run(
+        [sys.executable, "-m", "bitkiln", *words],
+        cwd=tmp_path,
+        env=os.environ | package,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (3, "__main__ bitkiln -m --help -- x\n")
 
 
 def test_the_library_has_the_packages_version():

@@ -156,4 +156,7 @@ def test_each_block_in_the_table_gives_its_input_to_those_children():
         x, text = forward.args.args[1].arg, ast.unparse(forward)
         for child in FUSABLE_CHILDREN[name]:
             assert text.count(f"self.{child}") == text.count(f"self.{child}({x})") == 1, name
-        assert not re.search(rf"\b{x}(\[.*\])? \S?= |\b{x}\.\w+_\(|super\(", text), name
+        calls = [text.index(f"self.{child}") for child in FUSABLE_CHILDREN[name]]
+        between = text[min(calls) : max(calls)]
+        assert not re.search(rf"\b{x}(\[.*\])? \S?= |\b{x}\.\w+_\(", between), name
+        assert "super(" not in text, name

@@ -23,7 +23,7 @@ _COMMANDS = {
     "cache": "list, verify, prune or clear the cache",
     "doctor": "check this machine, and run a layer on each device",
     "bench": "time layers against the limits of this machine and against other libraries",
-    "exec": "run a Python script, with bitkiln standing in for GPTQModel's native code",
+    "exec": "run a Python script or module, with Transformers and GPTQModel on bitkiln's layers",
 }
 
 

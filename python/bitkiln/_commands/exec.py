@@ -1,7 +1,9 @@
 import argparse
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import runpy
 import sys
 import traceback
@@ -11,22 +13,37 @@ from typing import Any
 
 import bitkiln
 
+_LIBRARIES = ("gptqmodel", "transformers")
+_INTEGRATIONS = {f"bitkiln.integrations.{library}": library for library in _LIBRARIES}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGUMENT ...], as for python"
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.words:
-        raise bitkiln.Error("exec needs a script to run")
-    script = Path(arguments.words[0])
-    if not script.is_file():
-        raise bitkiln.Error(f"there is no script {script}")
-    sys.argv = arguments.words
-    sys.path.insert(0, str(script.resolve().parent))
+    # argparse ends a module's words at "--", and gives the rest to the script's.
+    words = [*(arguments.module or ()), *arguments.words]
+    if not words:
+        raise bitkiln.Error("exec needs a script to run, or -m and a module")
     sys.meta_path.insert(0, _EnableOnImport())
+    if arguments.module is None:
+        script = Path(words[0])
+        if not script.is_file():
+            raise bitkiln.Error(f"there is no script {script}")
+        sys.path.insert(0, str(script.resolve().parent))
+        start = functools.partial(runpy.run_path, str(script), run_name="__main__")
+    else:
+        sys.path.insert(0, os.getcwd())
+        if importlib.util.find_spec(words[0].partition(".")[0]) is None:
+            raise bitkiln.Error(f"there is no module {words[0]}")
+        start = functools.partial(runpy.run_module, words[0], run_name="__main__", alter_sys=True)
+    sys.argv = words
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        start()
     except Exception:
         traceback.print_exc()
         return 1
@@ -34,20 +51,33 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _EnableOnImport(importlib.abc.MetaPathFinder):
-    """Waits for the script's own import, since scripts first set variables that torch reads."""
+    """Waits for the program's own import, since programs first set variables that torch reads."""
 
-    def find_spec(self, fullname: str, *_rest: Any) -> importlib.machinery.ModuleSpec | None:
-        if fullname != "gptqmodel":
+    def __init__(self) -> None:
+        self._importing: set[str] = set()
+
+    def find_spec(
+        self, fullname: str, path: Any, *_rest: Any
+    ) -> importlib.machinery.ModuleSpec | None:
+        if fullname not in (*_LIBRARIES, *_INTEGRATIONS):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(fullname, None) for finder in others)), None)
+        spec = next(filter(None, (finder.find_spec(fullname, path) for finder in others)), None)
         if spec is None or spec.loader is None:
             return spec
-        execute = spec.loader.exec_module
+        execute, library = spec.loader.exec_module, _INTEGRATIONS.get(fullname, fullname)
 
         def execute_and_enable(module: ModuleType) -> None:
-            execute(module)
-            bitkiln.enable("gptqmodel")
+            # A library and its integration may import each other. The outer import enables.
+            is_outer = library not in self._importing
+            self._importing.add(library)
+            try:
+                execute(module)
+                if is_outer and library in sys.modules:
+                    bitkiln.enable(library)
+            finally:
+                if is_outer:
+                    self._importing.remove(library)
 
         spec.loader.exec_module = execute_and_enable  # type: ignore[method-assign]
         return spec

@@ -7,7 +7,7 @@ from typing import Any
 import bitkiln
 from bitkiln._commands import _model_flags, add_json_flag, positive_integer, print_report
 
-# The prompt gives the first token, and the second waits for the graph.
+# The prompt gives the first token, and the second may wait for a graph.
 _STARTING_TOKENS = 2
 
 
@@ -22,9 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
     parser.add_argument("--dtype", choices=_model_flags.DTYPES, help="default: the model's")
     speed = parser.add_mutually_exclusive_group()
-    speed.add_argument("--eager", action="store_true", help="use no static cache or CUDA graph")
+    speed.add_argument("--eager", action="store_true", help="use Transformers' own loop")
     speed.add_argument(
-        "--compile", action="store_true", help="also use torch.compile, which starts far later"
+        "--compile",
+        action="store_true",
+        help="use torch.compile where the native decoder cannot run",
     )
     add_json_flag(parser)
 
@@ -41,9 +43,46 @@ def _prompt_tokens(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     return list(encoded["input_ids"])
 
 
-def _end_tokens(model: Any, tokenizer: Any) -> set[int | None]:
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
     ends = model.generation_config.eos_token_id
-    return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+    return sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+
+
+def _settings(arguments: argparse.Namespace, stored: Any, ends: list[int], budget: int) -> Any:
+    """The flags alone decide how tokens are chosen, whatever the checkpoint suggests."""
+    sampling = {"temperature": arguments.temperature, "top_p": arguments.top_p, "top_k": 0}
+    return type(stored)(
+        max_new_tokens=budget,
+        eos_token_id=ends or None,
+        pad_token_id=ends[0] if ends else None,
+        bos_token_id=stored.bos_token_id,
+        decoder_start_token_id=stored.decoder_start_token_id,
+        forced_bos_token_id=stored.forced_bos_token_id,
+        disable_compile=arguments.eager,
+        do_sample=arguments.temperature > 0,
+        **(sampling if arguments.temperature > 0 else {}),
+    )
+
+
+class _TimedStream:
+    """A streamer that notes each token and when it came, and passes the text's tokens on."""
+
+    def __init__(self, text: Any, ends: list[int]) -> None:
+        self._text, self._ends, self._has_prompt = text, ends, False
+        self.tokens: list[int] = []
+        self.times = [time.perf_counter()]
+
+    def put(self, tokens: Any) -> None:
+        if self._has_prompt:
+            self.times.append(time.perf_counter())
+            self.tokens.append(int(tokens))
+            if self._text is not None and self.tokens[-1] not in self._ends:
+                self._text.put(tokens)
+        self._has_prompt = True
+
+    def end(self) -> None:
+        if self._text is not None:
+            self._text.end()
 
 
 def _token_budget(config: Any, prompt_length: int, asked: int) -> int:
@@ -52,7 +91,8 @@ def _token_budget(config: Any, prompt_length: int, asked: int) -> int:
     limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     if limit is not None and prompt_length >= limit:
         raise bitkiln.Error(f"the prompt has {prompt_length} tokens; the model's limit is {limit}")
-    return asked if limit is None else int(min(asked, limit - prompt_length))
+    used = 1 if config.is_encoder_decoder else prompt_length
+    return asked if limit is None else int(min(asked, limit - used))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,7 +104,6 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    from bitkiln import _generation
     from bitkiln._tokenizer import read_tokenizer
     from bitkiln._views import usable_device
     from bitkiln.integrations.transformers._entry import is_dense, read_config
@@ -90,27 +129,17 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
     torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
-    steps = _generation.generate(
-        model,
-        torch.tensor([tokens]),
-        budget,
-        _generation.Sampler(arguments.temperature, arguments.top_p),
-        static=arguments.compile or (device.type == "cuda" and not arguments.eager),
-        compiled=arguments.compile,
-        notify=_say,
-    )
-    streamer = transformers.TextStreamer(tokenizer, skip_special_tokens=True)
     ends = _end_tokens(model, tokenizer)
-    new_tokens: list[int] = []
-    times = [time.perf_counter()]
-    for (token,) in steps:
-        times.append(time.perf_counter())
-        new_tokens.append(token)
-        if token in ends:
-            break
-        if not arguments.json:
-            streamer.put(torch.tensor([token]))
+    model.generation_config = _settings(arguments, model.generation_config, ends, budget)
+    text = (
+        None if arguments.json else transformers.TextStreamer(tokenizer, skip_special_tokens=True)
+    )
+    stream = _TimedStream(text, ends)
+    ids = torch.tensor([tokens], device=device)
+    compiling = {"compile_config": transformers.CompileConfig()} if arguments.compile else {}
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=stream, **compiling)
 
+    new_tokens, times = stream.tokens, stream.times
     skipped = _STARTING_TOKENS if len(new_tokens) > _STARTING_TOKENS else 0
     rate = (len(new_tokens) - skipped) / (times[-1] - times[skipped])
     report = {
@@ -124,7 +153,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_report(arguments, report, "")
         return
-    streamer.end()
     _say(
         f"{len(new_tokens)} tokens on {device}: {rate:.1f} tokens/s, "
         f"the first after {times[1] - times[0]:.2f} s"

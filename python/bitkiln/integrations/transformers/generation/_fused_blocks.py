@@ -15,13 +15,18 @@ import torch
 from torch import nn
 
 from bitkiln._fusion import Group
-from bitkiln.integrations.transformers.generation._hooks import has_global_hooks, is_intercepted
+from bitkiln.integrations.transformers.generation._hooks import (
+    has_global_hooks,
+    is_intercepted,
+    is_known_code,
+)
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _GATE_UP = ("gate_proj", "up_proj")
+_DELTA_RULE = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
-# The forward of each of these classes passes its first argument, unchanged, to each of those
-# children. A test holds the table against Transformers' source.
+# The forward of each of these classes passes one tensor, unchanged, to each of those children.
+# A test holds the table against Transformers' source.
 _WITH_ATTENTION_AND_MLP = (
     *("Cohere", "Cohere2", "Dots1", "Ernie4_5", "Ernie4_5_Moe", "Exaone4", "Gemma", "Gemma2"),
     *("Gemma3", "Glm4Moe", "Granite", "Helium", "HunYuanDenseV1", "HunYuanMoEV1", "Jamba", "Llama"),
@@ -37,11 +42,12 @@ _WITH_MLP = ("DeepseekV2", "DeepseekV3")
 FUSABLE_CHILDREN: dict[str, tuple[str, ...]] = {
     **{f"{family}Attention": _QKV for family in (*_WITH_ATTENTION_AND_MLP, *_WITH_ATTENTION)},
     **{f"{family}MLP": _GATE_UP for family in (*_WITH_ATTENTION_AND_MLP, *_WITH_MLP)},
+    **{f"{family}GatedDeltaNet": _DELTA_RULE for family in ("Qwen3_5", "Qwen3_5Moe")},
 }
 
 
 def fusable_children(block: nn.Module) -> tuple[str, ...]:
-    """The children that this block can multiply by at once; none, unless its class is known."""
+    """The children that this block can multiply by at once, or any leading ones among them."""
     kind = original_class(block)
     is_known = kind.__module__.startswith("transformers.models.") and not is_intercepted(block)
     return FUSABLE_CHILDREN.get(kind.__name__, ()) if is_known else ()
@@ -53,7 +59,7 @@ def original_class(module: nn.Module) -> Any:
 
 def adopt(block: nn.Module) -> None:
     names = fusable_children(block)
-    if names and Group.of([getattr(block, name) for name in names]):
+    if names and Group.leading([getattr(block, name) for name in names]):
         block.__class__ = _fusing_class(original_class(block))
 
 
@@ -92,43 +98,49 @@ def _is_plain_lora(child: Any) -> bool:
 
 def _undisturbed_group(children: list[Any]) -> Group | None:
     """The children's group, unless calling one of them might do more than multiply."""
-    if has_global_hooks():
+    group = Group.leading([c.base_layer if _is_plain_lora(c) else c for c in children])
+    if group is None or has_global_hooks():
         return None
-    layers = []
-    for child in children:
-        is_lora = _is_plain_lora(child)
-        if any(is_intercepted(module) for module in (child.modules() if is_lora else [child])):
-            return None
-        layers.append(child.base_layer if is_lora else child)
-    return Group.of(layers)
+    modules = (module for child in children[: len(group.parts)] for module in child.modules())
+    return None if any(is_intercepted(module) for module in modules) else group
 
 
-def _answering(child: Any, x: torch.Tensor, share: torch.Tensor) -> Callable[..., Any]:
-    """A callable that does what `child` does, given that its layer turns `x` into `share`."""
-    if _is_plain_lora(child):
-        adapter = _StandIn(child, {"base_layer": _answering(child.base_layer, x, share)})
-        return functools.partial(type(child).forward, adapter)
-    return lambda given: share if given is x else child(given)
+class _Product:
+    """The wide product of one call of a block, made when the block first asks for a share."""
+
+    def __init__(self, group: Group, copies: bool) -> None:
+        self._group, self._copies = group, copies
+        self._input: torch.Tensor | None = None
+        self._shares: list[torch.Tensor] = []
+
+    def share(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        if x is not self._input:
+            self._input, self._shares = x, self._group.multiply(x)
+        share = self._shares[index]
+        return share.clone(memory_format=torch.contiguous_format) if self._copies else share
+
+    def in_place_of(self, child: Any, index: int) -> Callable[..., Any]:
+        share = functools.partial(self.share, index)
+        if _is_plain_lora(child):
+            return functools.partial(type(child).forward, _StandIn(child, {"base_layer": share}))
+        return share
 
 
 @functools.cache
 def _fusing_class(base: Any) -> Any:
     names, known_forward = FUSABLE_CHILDREN[base.__name__], base.forward
-    is_transformers_own = known_forward.__module__ == base.__module__
+    is_transformers_own = is_known_code(known_forward)
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        x = arguments[0] if arguments else keywords.get("hidden_states")
         children = [getattr(self, name) for name in names]
         is_known = is_transformers_own and base.forward is known_forward
         group = _undisturbed_group(children) if is_known else None
-        if group is None or x is None:
+        if group is None:
             return base.forward(self, *arguments, **keywords)
-        shares = group.multiply(x)
         # A hook on a later child, such as the activation, expects a tensor of its own.
-        if any(is_intercepted(child) for child in self.children()):
-            shares = [share.clone(memory_format=torch.contiguous_format) for share in shares]
-        answers = {names[i]: _answering(children[i], x, shares[i]) for i in range(len(names))}
-        return known_forward(_StandIn(self, answers), *arguments, **keywords)
+        product = _Product(group, copies=any(is_intercepted(child) for child in self.children()))
+        shares = {names[i]: product.in_place_of(children[i], i) for i in range(len(group.parts))}
+        return known_forward(_StandIn(self, shares), *arguments, **keywords)
 
     def reduce(self: Any, _protocol: Any) -> tuple[Any, ...]:
         # A pickle holds its layers unfused, and so Transformers' own class.
