@@ -22,6 +22,7 @@ from bitkiln._errors import Error
 from bitkiln._layout import WarmCounts
 from bitkiln._machine import offer_nvrtc_of_wheels
 from bitkiln._native import Handle, function
+from bitkiln._threads import torch_threads
 from bitkiln._views import DEVICE_TYPES, dtype_code
 
 # A KeyValueCache holds a multiple of this many slots.
@@ -268,9 +269,10 @@ class Step(Handle):
 
     def run(self) -> None:
         """On a GPU, this queues the step on the current stream and does not wait."""
-        on_gpu = self._device.type == "cuda"
-        stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else None
-        _run_step(self, None, stream)
+        if self._device.type == "cuda":
+            _run_step(self, None, torch.cuda.current_stream(self._device).cuda_stream)
+        else:
+            _run_step(self, torch_threads(), None)
 
     def describe(self) -> str:
         """A line for each kernel."""

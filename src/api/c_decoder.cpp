@@ -4,6 +4,7 @@
 
 #include "api/boundary.hpp"
 #include "api/layout.hpp"
+#include "cpu/ops/executable.hpp"
 #include "cuda/ops/executable.hpp"
 #include "model/description.hpp"
 #include "model/step.hpp"
@@ -59,8 +60,9 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_step_new(const Decoder* decoder,
     const model::State state = model::read_state(state_description, model);
     const model::Request request = model::read_request(request_description, model, state);
     const ops::Step step = model::make_step(model, state, request, allocate_or_fail);
-    if (decoder->device.type != BITKILN_CUDA) fail("the decoder runs only on a GPU");
-    *result = cuda::make_executable(step, decoder->device.index, allocate_or_fail).release();
+    *result = decoder->device.type == BITKILN_CUDA
+                  ? cuda::make_executable(step, decoder->device.index, allocate_or_fail).release()
+                  : cpu::make_executable(step).release();
   });
 }
 

@@ -1,6 +1,9 @@
 bitkiln_component(cpu
   SOURCES backend.cpp ceilings.cpp dispatch.cpp hadamard_operator.cpp isa.cpp layout.cpp
           multiply.cpp plan.cpp prepare.cpp rotate_operator.cpp routing.cpp transforms.cpp
+          ops/attention_layer.cpp ops/attention_split.cpp ops/attention_tiled.cpp
+          ops/delta_rule.cpp ops/executable.cpp ops/experts.cpp ops/multiply.cpp ops/program.cpp
+          ops/rows.cpp ops/sample.cpp ops/schedule.cpp
   PUBLIC bitkiln_core)
 
 # Compiles files of simd/ for one instruction set, into a namespace of that name.
@@ -16,7 +19,8 @@ function(bitkiln_cpu_kernels isa)
   set_property(TARGET bitkiln_cpu APPEND PROPERTY BITKILN_ISAS ${isa})
 endfunction()
 
-set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp)
+set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp step_elements.cpp
+               step_products.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)

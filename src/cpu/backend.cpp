@@ -73,6 +73,8 @@ class CpuBackend final : public Backend {
                 method.engine->name, activations);
   }
 
+  const Layer& layer() const { return layer_; }
+
  private:
   Plan plan_of(const Call& call) const {
     return {layer_, call.rows, call.dtype, threads_of(call).count()};
@@ -86,6 +88,10 @@ class CpuBackend final : public Backend {
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options,
                                       Isa isa) {
   return std::make_unique<CpuBackend>(blueprint, options, isa);
+}
+
+const Layer& layer_of(const Backend& backend) {
+  return dynamic_cast<const CpuBackend&>(backend).layer();
 }
 
 }  // namespace bitkiln::cpu

@@ -15,4 +15,9 @@ constexpr int kRaggedGrain = 1;
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOptions& options,
                                       Isa isa = chosen_isa());
 
+struct Layer;
+
+// For callers that run the steps of steps.hpp themselves. The backend must be one of these.
+const Layer& layer_of(const Backend& backend);
+
 }  // namespace bitkiln::cpu

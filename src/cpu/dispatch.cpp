@@ -9,6 +9,8 @@
   namespace bitkiln::cpu::isa {                    \
   extern const RowKernels kRowKernels;             \
   extern const TransformKernels kTransformKernels; \
+  extern const ElementKernels kElementKernels;     \
+  extern const ProductKernels kProductKernels;     \
   extern const Engine kFp32Engine;                 \
   extern const Engine kRaggedEngine;               \
   extern const Engine kInt8Engine;                 \
@@ -26,24 +28,22 @@ BITKILN_DECLARE_KERNELS(neon)
 namespace bitkiln::cpu {
 namespace {
 
+// An extension brings engines, and takes all else from the set that it extends.
+#define BITKILN_KERNELS_OF(isa)                                                             \
+  &isa::kRowKernels, &isa::kTransformKernels, &isa::kElementKernels, &isa::kProductKernels, \
+      &isa::kFp32Engine, &isa::kRaggedEngine
+
 constexpr std::array kBuilds = {
 #if defined(__x86_64__)
-    Kernels{Isa::kAvx2, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
-            &avx2::kRaggedEngine, &avx2::kInt8Engine, nullptr},
-    Kernels{Isa::kAvxVnni, &avx2::kRowKernels, &avx2::kTransformKernels, &avx2::kFp32Engine,
-            &avx2::kRaggedEngine, &avx_vnni::kInt8Engine, nullptr},
-    Kernels{Isa::kAvx512, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
-            &avx512::kRaggedEngine, &avx512::kInt8Engine, nullptr},
-    Kernels{Isa::kAvx512Vnni, &avx512::kRowKernels, &avx512::kTransformKernels,
-            &avx512::kFp32Engine, &avx512::kRaggedEngine, &avx512_vnni::kInt8Engine, nullptr},
-    Kernels{Isa::kAvx512Bf16, &avx512::kRowKernels, &avx512::kTransformKernels,
-            &avx512::kFp32Engine, &avx512::kRaggedEngine, &avx512_vnni::kInt8Engine,
+    Kernels{Isa::kAvx2, BITKILN_KERNELS_OF(avx2), &avx2::kInt8Engine, nullptr},
+    Kernels{Isa::kAvxVnni, BITKILN_KERNELS_OF(avx2), &avx_vnni::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512, BITKILN_KERNELS_OF(avx512), &avx512::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512Vnni, BITKILN_KERNELS_OF(avx512), &avx512_vnni::kInt8Engine, nullptr},
+    Kernels{Isa::kAvx512Bf16, BITKILN_KERNELS_OF(avx512), &avx512_vnni::kInt8Engine,
             &avx512_bf16::kBf16Engine},
-    Kernels{Isa::kAmx, &avx512::kRowKernels, &avx512::kTransformKernels, &avx512::kFp32Engine,
-            &avx512::kRaggedEngine, &amx::kInt8Engine, &amx::kBf16Engine},
+    Kernels{Isa::kAmx, BITKILN_KERNELS_OF(avx512), &amx::kInt8Engine, &amx::kBf16Engine},
 #else
-    Kernels{Isa::kNeon, &neon::kRowKernels, &neon::kTransformKernels, &neon::kFp32Engine,
-            &neon::kRaggedEngine, &neon::kInt8Engine, nullptr},
+    Kernels{Isa::kNeon, BITKILN_KERNELS_OF(neon), &neon::kInt8Engine, nullptr},
 #endif
 };
 

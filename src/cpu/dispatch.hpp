@@ -2,6 +2,7 @@
 
 #include "cpu/isa.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/step_kernels.hpp"
 
 namespace bitkiln::cpu {
 
@@ -9,6 +10,8 @@ struct Kernels {
   Isa isa;
   const RowKernels* rows;
   const TransformKernels* transforms;
+  const ElementKernels* elements;
+  const ProductKernels* products;
   const Engine* fp32;    // runs every format
   const Engine* ragged;  // the same, for ragged matrices
   const Engine* int8;

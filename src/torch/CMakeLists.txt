@@ -27,6 +27,7 @@ add_library(bitkiln_torch MODULE
   linear.cpp
   packed_call.cpp
   runtime.cpp
+  threads.cpp
   transforms.cpp
 )
 # Only torch's own headers: beside them lies its copy of fmt, which would hide ours.

@@ -5,6 +5,14 @@
 // Loops over arrays of any length, which touch nothing past their ends.
 namespace bitkiln::cpu::BITKILN_ISA {
 
+BITKILN_INLINE F32 from_bfloat(I16 v) { return as<F32>(widen(v) << 16); }
+
+BITKILN_INLINE I16 to_bfloat(F32 v) {
+  const auto bits = as<U32>(v);
+  const U32 rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return narrow((magnitude_bits(v) > 0x7F800000 ? bits | 0x400000 : rounded) >> 16);
+}
+
 // Up to a vector's worth of an array's entries.
 struct Piece {
   int64_t first;

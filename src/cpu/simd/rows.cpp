@@ -6,14 +6,6 @@
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
 
-BITKILN_INLINE F32 from_bfloat(I16 v) { return as<F32>(widen(v) << 16); }
-
-BITKILN_INLINE I16 to_bfloat(F32 v) {
-  const auto bits = as<U32>(v);
-  const U32 rounded = bits + 0x7FFF + (bits >> 16 & 1);
-  return narrow((magnitude_bits(v) > 0x7F800000 ? bits | 0x400000 : rounded) >> 16);
-}
-
 BITKILN_INLINE void write_as(DType dtype, const Piece& piece, void* array, F32 v) {
   if (dtype == DType::kF32) return piece.write(array, v);
   piece.write(array, dtype == DType::kF16 ? to_half(v) : to_bfloat(v));
