@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import json
 import os
-from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from bitkiln._errors import naming
@@ -28,13 +29,45 @@ _read = function(
     c_int64,
     c_int64,
     c_int32,
-    ctypes.POINTER(c_int64),
+    POINTER(c_int64),
     result=c_void_p,
 )
 _tensor_names = function("bitkiln_private_checkpoint_tensor_names", c_void_p, c_char_p, _Visit)
-_module_bytes = function(
-    "bitkiln_private_checkpoint_module_bytes", c_void_p, c_char_p, result=c_int64
+_open_files = function(
+    "bitkiln_private_checkpoint_open_files", c_char_p, POINTER(c_char_p), c_int64, result=c_void_p
 )
+_place = function("bitkiln_private_checkpoint_place", c_void_p, c_char_p, result=c_char_p)
+_summary = function("bitkiln_private_checkpoint_summary", c_void_p, c_char_p, result=c_char_p)
+_needs_context, _is_router, _may_stay_unused = (
+    function(f"bitkiln_private_checkpoint_{question}", c_void_p, c_char_p, result=c_int32)
+    for question in ("needs_context", "is_router", "may_stay_unused")
+)
+_check_nothing_is_left = function("bitkiln_private_checkpoint_check_nothing_is_left", c_void_p)
+_check_is_plain_layer = function(
+    "bitkiln_private_checkpoint_check_is_plain_layer", c_void_p, c_char_p
+)
+_layers_to_round = function("bitkiln_private_checkpoint_layers_to_round", c_void_p, c_int32, _Visit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The dense tensor that a quantized module stands for."""
+
+    dense_name: str
+    expert: int
+    experts: int  # 0 unless the tensor is a stack, of which the module is one entry
+    is_transposed: bool  # its matrices are [K, N]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What the headers tell of a quantized module. The features include any padding."""
+
+    format: str
+    out_features: int
+    in_features: int
+    nbytes: int
+    has_bias: bool
 
 
 class Checkpoint:
@@ -46,9 +79,20 @@ class Checkpoint:
     __module__ = "bitkiln"
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._handle = Handle(_open(to_c_text(path)), "bitkiln_checkpoint_free")
-        self._path = os.path.abspath(path)
+        self._start(_open(to_c_text(path)), path, [])
+
+    def _start(self, pointer: int, path: str | os.PathLike[str], files: list[str]) -> None:
+        self._handle = Handle(pointer, "bitkiln_checkpoint_free")
+        self._path, self._files = os.path.abspath(path), files
         self.config: dict[str, Any] = json.loads(_config(self._handle))
+
+    @staticmethod
+    def _of_files(directory: str | os.PathLike[str], files: list[str]) -> Checkpoint:
+        """The model that just these files of the directory hold."""
+        checkpoint = Checkpoint.__new__(Checkpoint)
+        names = (c_char_p * len(files))(*map(to_c_text, files))
+        checkpoint._start(_open_files(directory, names, len(files)), directory, files)
+        return checkpoint
 
     @functools.cached_property
     def modules(self) -> list[str]:
@@ -78,9 +122,12 @@ class Checkpoint:
         from bitkiln._views import usable_device
 
         target, options = usable_device(device), Options(activations, batch_invariant)
+        _check_is_plain_layer(self._handle, to_c_text(name))
         return Linear._of(self._read(name), target, options, name)
 
-    def __reduce__(self) -> tuple[type[Checkpoint], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._files:
+            return Checkpoint._of_files, (self._path, self._files)
         return Checkpoint, (self._path,)
 
     def __repr__(self) -> str:
@@ -106,14 +153,46 @@ class Checkpoint:
     def _is_quantized(self, module: str) -> bool:
         return module in self._quantized
 
-    def _module_bytes(self, module: str) -> int:
-        return int(_module_bytes(self._handle, module))
+    def _place(self, module: str) -> Place:
+        return Place(**json.loads(_place(self._handle, module)))
+
+    def _summary(self, module: str) -> Summary:
+        return Summary(**json.loads(_summary(self._handle, module)))
+
+    def _needs_context(self, module: str) -> bool:
+        """Whether the module's own tensors and the quantization config do not give its weight."""
+        return bool(_needs_context(self._handle, module))
+
+    def _is_router(self, module: str) -> bool:
+        return bool(_is_router(self._handle, module))
+
+    def _may_stay_unused(self, name: str) -> bool:
+        """Whether a stored tensor is on the list of those that cannot change the result."""
+        return bool(_may_stay_unused(self._handle, name))
+
+    def _check_nothing_is_left(self) -> None:
+        """Refuses codes and scales that are part of no module that can be read."""
+        _check_nothing_is_left(self._handle)
+
+    def _layers_to_round(self, bits: int) -> list[str]:
+        names: list[bytes] = []
+        _layers_to_round(self._handle, bits, _Visit(names.append))
+        return [os.fsdecode(name) for name in names]
 
     def _tensor_names(self, module: str | None = None) -> list[str]:
         """The full names of one module's tensors, or of all."""
         names: list[bytes] = []
         _tensor_names(self._handle, module, _Visit(names.append))
         return [os.fsdecode(name) for name in names]
+
+    def _outline(self, name: str) -> torch.Tensor:
+        """A stored tensor's type and shape, on the meta device."""
+        import torch
+
+        from bitkiln._views import _DTYPES, stored_tensor
+
+        view = stored_tensor(self._handle, name)
+        return torch.empty(view.shape[: view.ndim], dtype=_DTYPES[view.dtype], device="meta")
 
     def _tensor(self, name: str) -> torch.Tensor:
         """A copy of a stored tensor."""

@@ -1,5 +1,9 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
+#include "core/weight_ops.hpp"
+#include "formats/layer_choice.hpp"
+#include "formats/round_to_nearest.hpp"
+#include "formats/tensor_names.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
@@ -24,7 +28,8 @@ bitkiln_status bitkiln_checkpoint_weight(const bitkiln_checkpoint* checkpoint, c
                                          bitkiln_weight** weight) {
   return guard([&] {
     const Checkpoint& source = required(checkpoint, "checkpoint").value;
-    return_weight(source.read(required_text(module, "module"), own_threads()), weight);
+    source.check_is_plain_layer(required_text(module, "module"));
+    return_weight(source.read(module, own_threads()), weight);
   });
 }
 
@@ -33,8 +38,8 @@ bitkiln_status bitkiln_checkpoint_shard(const bitkiln_checkpoint* checkpoint, co
                                         const bitkiln_threads* threads, bitkiln_weight** part) {
   return guard([&] {
     const Checkpoint& source = required(checkpoint, "checkpoint").value;
-    return_weight(source.read(required_text(module, "module"), CallerThreads(threads),
-                              {.cut = Cut{dim, start, stop}}),
+    source.check_is_plain_layer(required_text(module, "module"));
+    return_weight(source.read(module, CallerThreads(threads), {.cut = Cut{dim, start, stop}}),
                   part);
   });
 }
@@ -44,6 +49,15 @@ void bitkiln_checkpoint_free(bitkiln_checkpoint* checkpoint) { delete checkpoint
 BITKILN_PRIVATE bitkiln_status
 bitkiln_private_checkpoint_config(const bitkiln_checkpoint* checkpoint, const char** json) {
   return guard([&] { *json = checkpoint->value.config_json().c_str(); });
+}
+
+// `files` are names within the directory.
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_checkpoint_open_files(const char* directory, const char* const* files,
+                                      int64_t count, bitkiln_checkpoint** checkpoint) {
+  return guard([&] {
+    *checkpoint = new bitkiln_checkpoint{Checkpoint(directory, {files, files + count})};
+  });
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_check_config(const char* path) {
@@ -90,7 +104,92 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_tensor(
   });
 }
 
-BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_module_bytes(
-    const bitkiln_checkpoint* checkpoint, const char* module, int64_t* bytes) {
-  return guard([&] { *bytes = checkpoint->value.summarize(module).bytes; });
+// Where a module is stored, as a JSON object. Nothing about its tensors is checked.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_place(
+    const bitkiln_checkpoint* checkpoint, const char* module, const char** json) {
+  return guard([&] {
+    const Checkpoint::Place& place = checkpoint->value.place_of(module);
+    return_text(text(R"({{"dense_name": {}, "expert": {}, "experts": {}, "is_transposed": {}}})",
+                     Json::string(place.dense_name()).dump(), place.expert, place.experts,
+                     place.is_transposed),
+                json);
+  });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_summary(
+    const bitkiln_checkpoint* checkpoint, const char* module, const char** json) {
+  return guard([&] {
+    const ModuleSummary summary = checkpoint->value.summarize(module);
+    return_text(text(R"({{"format": "{}", "out_features": {}, "in_features": {}, "nbytes": {}, )"
+                     R"("has_bias": {}}})",
+                     summary.format, summary.out_features, summary.in_features, summary.bytes,
+                     summary.has_bias),
+                json);
+  });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_needs_context(
+    const bitkiln_checkpoint* checkpoint, const char* module, int32_t* answer) {
+  return guard([&] { *answer = checkpoint->value.needs_context(module); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_is_router(
+    const bitkiln_checkpoint* checkpoint, const char* module, int32_t* answer) {
+  return guard([&] { *answer = checkpoint->value.is_router(module); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_may_stay_unused(
+    const bitkiln_checkpoint* checkpoint, const char* name, int32_t* answer) {
+  return guard([&] { *answer = may_stay_unused(name, checkpoint->value.model()); });
+}
+
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_checkpoint_check_nothing_is_left(const bitkiln_checkpoint* checkpoint) {
+  return guard([&] { checkpoint->value.check_nothing_is_left(); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_check_is_plain_layer(
+    const bitkiln_checkpoint* checkpoint, const char* module) {
+  return guard([&] { checkpoint->value.check_is_plain_layer(module); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_layers_to_round(
+    const bitkiln_checkpoint* checkpoint, int32_t bits, void (*visit)(const char* module)) {
+  return guard([&] {
+    check_scheme({.bits = bits});
+    for (const std::string& module : choose_layers(checkpoint->value, bits).rounded) {
+      visit(module.c_str());
+    }
+  });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_weight_select_outputs(const bitkiln_weight* weight,
+                                                                     const int32_t* outputs,
+                                                                     int64_t count,
+                                                                     bitkiln_weight** part) {
+  return guard([&] {
+    return_weight(select_outputs(weight->value, {outputs, outputs + count}), part);
+  });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_weight_generalized(const bitkiln_weight* weight,
+                                                                  const bitkiln_weight* other,
+                                                                  bitkiln_weight** result) {
+  return guard([&] { return_weight(generalized(weight->value, other->value), result); });
+}
+
+// What a quantization config says of a module, for a caller that has no tensors.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_module_settings(const char* config,
+                                                               const char* module,
+                                                               const char** json) {
+  return guard([&] {
+    const Settings found = Config::parse(config).settings(module);
+    return_text(
+        text(R"({{"skipped": {}, "method": "{}", "format": "{}", "bits": {}, "group_size": {}, )"
+             R"("symmetric": {}, "float_codes": {}, "block": [{}, {}]}})",
+             found.skipped, found.method, found.format, found.bits, found.group_size,
+             found.symmetric.value_or(true), found.float_codes, found.block_channels,
+             found.block_columns),
+        json);
+  });
 }

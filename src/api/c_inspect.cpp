@@ -49,6 +49,7 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_inspect(
     const bitkiln_checkpoint* checkpoint, int32_t device_type, int64_t rows, const char** json) {
   return guard([&] {
     const Checkpoint& source = checkpoint->value;
+    source.check_nothing_is_left();
     Kinds kinds(source, device_type, rows);
     std::string layers;
     for (const std::string& module : source.modules()) {

@@ -108,7 +108,9 @@ ScaleTable join_tables(const Parts& parts, ScaleTable Weight::*member, int64_t c
       fail("cannot concatenate the layers: one multiplies by a scale that another divides by");
     }
     keeps_type = keeps_type && table && table.values.dtype() == model.values.dtype();
-    one_row = one_row && table.values == model.values && table.values.dim(0) == 1;
+    // Single scales stay apart even if they are equal, or the layout would depend on chance.
+    one_row = one_row && table.varies_by_group() && table.values.dim(0) == 1 &&
+              member == &Weight::outer_scale && table.values == model.values;
     if (table.varies_by_group()) width = part.groups;
     if (table && table.values.dim(0) > 1) block = std::gcd(block, table.channel_block);
     // Only the last part may end inside a block.
@@ -121,20 +123,27 @@ ScaleTable join_tables(const Parts& parts, ScaleTable Weight::*member, int64_t c
   return {values, block, model.divides};
 }
 
+Tensor zero_point_table(const Weight& weight) {
+  if (weight.zero_points) return weight.zero_points;
+  if (weight.codes.runs.size() > 1) {
+    fail("cannot concatenate the layers: only some have a table of zero points");
+  }
+  Tensor table = Tensor::zeros(DType::kU8, {weight.codes.channels, weight.groups});
+  std::fill_n(table.mutable_data<uint8_t>(), table.size(), weight.codes.runs.front().zero_point);
+  return table;
+}
+
+bool has_groups_in_order(const Weight& weight) {
+  const int32_t* group_of = weight.group_of.data<int32_t>();
+  return std::is_sorted(group_of, group_of + weight.group_of.size());
+}
+
 void join_zero_points(const Parts& parts, Weight& joined) {
   const auto is_uniform = [&](const Weight& part) {
     return !part.zero_points && part.codes.runs == joined.codes.runs;
   };
   if (std::ranges::all_of(parts, is_uniform)) return;
-  joined.zero_points = stack(parts, [](const Weight& part) {
-    if (part.zero_points) return part.zero_points;
-    if (part.codes.runs.size() > 1) {
-      fail("cannot concatenate the layers: only some have a table of zero points");
-    }
-    Tensor table = Tensor::zeros(DType::kU8, {part.codes.channels, part.groups});
-    std::fill_n(table.mutable_data<uint8_t>(), table.size(), part.codes.runs.front().zero_point);
-    return table;
-  });
+  joined.zero_points = stack(parts, zero_point_table);
   for (CodeRun& run : joined.codes.runs) run.zero_point = 0;
   collapse_uniform_zero_points(joined);
 }
@@ -148,6 +157,25 @@ Tensor join_biases(const Parts& parts) {
 }
 
 }  // namespace
+
+Weight generalized(Weight weight, const Weight& other) {
+  if (describe_codes(weight.codes) != describe_codes(other.codes)) return weight;
+  if (other.zero_points || weight.codes.runs != other.codes.runs) {
+    weight.zero_points = zero_point_table(weight);
+    for (CodeRun& run : weight.codes.runs) run.zero_point = 0;
+  }
+  if (!weight.before.permutation &&
+      (other.before.permutation || has_groups_in_order(weight) != has_groups_in_order(other))) {
+    weight.before.permutation = consecutive_groups(weight.codes.columns(), 1);
+  }
+  weight.thinned = weight.thinned || other.thinned;
+  Tensor& scales = weight.scale.values;
+  if (scales && other.scale && scales.dtype() != other.scale.values.dtype() &&
+      scales.dtype() != DType::kU8) {
+    scales = scales.to_float();
+  }
+  return weight;
+}
 
 Weight concat(std::span<const Weight> parts) {
   if (parts.empty()) fail("cannot concatenate no layers");

@@ -89,6 +89,20 @@ Weight shard_outputs(Weight weight, int64_t start, int64_t stop, int64_t end) {
   return weight;
 }
 
+// Entry `outputs[i] / block` of the first axis, for each i.
+Tensor gathered(const Tensor& tensor, std::span<const int32_t> outputs, int64_t block = 1) {
+  if (!tensor) return tensor;
+  Shape shape = tensor.shape();
+  shape[0] = std::ssize(outputs);
+  Tensor result = Tensor::zeros(tensor.dtype(), shape);
+  const int64_t row_bytes = tensor.bytes() / tensor.dim(0);
+  std::byte* out = result.mutable_data();
+  for (const int32_t output : outputs) {
+    out = std::copy_n(tensor.data() + output / block * row_bytes, row_bytes, out);
+  }
+  return result;
+}
+
 // Bits that stay together, by their positions in a row.
 struct Stretch {
   int64_t from;
@@ -247,6 +261,28 @@ Codes shard(Codes codes, int dim, int64_t begin, int64_t end, const Threads& thr
   std::vector<int32_t> columns(end - begin);
   std::iota(columns.begin(), columns.end(), static_cast<int32_t>(begin));
   return columns_of(codes, columns, threads);
+}
+
+Weight select_outputs(const Weight& weight, std::span<const int32_t> outputs) {
+  if (const Grain grain = grain_of(weight, 0); grain.size > 1) {
+    fail("cannot reorder the outputs: {} each {} of them", grain.cause, grain.size);
+  }
+  const auto is_outside = [&](int32_t n) { return n < 0 || n >= weight.out_features; };
+  if (outputs.empty() || std::ranges::any_of(outputs, is_outside)) {
+    fail("expected one or more of the outputs 0 to {}", weight.out_features - 1);
+  }
+  Weight part = weight;
+  part.out_features = part.codes.channels = std::ssize(outputs);
+  for (Tensor* tensor : {&part.codes.words, &part.zero_points, &part.after.scales, &part.bias}) {
+    *tensor = gathered(*tensor, outputs);
+  }
+  for (ScaleTable* table : {&part.scale, &part.outer_scale, &part.final_scale}) {
+    if (!*table) continue;
+    const bool has_one_row = table->values.dim(0) == 1;
+    if (!has_one_row) table->values = gathered(table->values, outputs, table->channel_block);
+    table->channel_block = has_one_row ? part.out_features : 1;
+  }
+  return part;
 }
 
 Weight shard(const Weight& weight, int dim, int64_t start, int64_t stop, const Threads& threads) {

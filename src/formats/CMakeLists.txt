@@ -1,12 +1,15 @@
 bitkiln_component(formats
   SOURCES
     checkpoint.cpp
+    checkpoint_modules.cpp
     config.cpp
     config_compressed_tensors.cpp
     config_rules.cpp
     json.cpp
+    layer_choice.cpp
     layout.cpp
     mapped_file.cpp
+    model_facts.cpp
     pattern.cpp
     planes.cpp
     read.cpp
@@ -25,6 +28,7 @@ bitkiln_component(formats
     round_to_nearest.cpp
     safetensors.cpp
     safetensors_directory.cpp
+    tensor_names.cpp
     writers/conversion.cpp
     writers/dequantization.cpp
     writers/gptq.cpp

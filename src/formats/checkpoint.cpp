@@ -1,6 +1,7 @@
 #include "formats/checkpoint.hpp"
 
 #include <optional>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -8,13 +9,12 @@
 #include "formats/json.hpp"
 #include "formats/mapped_file.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/tensor_names.hpp"
 
 namespace bitkiln {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kBlocksSuffix = "_blocks";
 
 struct FoundConfig {
   Json object;
@@ -35,11 +35,11 @@ std::optional<FoundConfig> member_of(const std::optional<FoundConfig>& file, std
   return FoundConfig{*member, file->source};
 }
 
-std::optional<FoundConfig> find_config(const fs::path& directory) {
+std::optional<FoundConfig> find_config(const fs::path& directory,
+                                       const std::optional<FoundConfig>& model) {
   for (const char* name : {"quantize_config.json", "quant_config.json"}) {
     if (auto file = read_json_file(directory / name)) return file;
   }
-  const std::optional<FoundConfig> model = read_json_file(directory / "config.json");
   if (auto found = member_of(model, "quantization_config")) return found;
   if (auto found = member_of(member_of(model, "text_config"), "quantization_config")) return found;
   auto found = member_of(read_json_file(directory / "hf_quant_config.json"), "quantization");
@@ -50,43 +50,39 @@ std::optional<FoundConfig> find_config(const fs::path& directory) {
   return found;
 }
 
-// "a.b.c" is "a.b" and "c".
-std::pair<std::string_view, std::string_view> split_last(std::string_view name) {
-  const size_t dot = name.rfind('.');
-  if (dot == std::string_view::npos) return {{}, name};
-  return {name.substr(0, dot), name.substr(dot + 1)};
-}
-
-// Calls visit(full name, name within the module, tensor).
-template <class Visit>
-void for_each_member(const StoredTensors& tensors, const std::string& prefix, const Visit& visit) {
-  // A parameter's tensors go by the names that those of a module's `weight` would have.
-  if (prefix.ends_with('_')) {
-    for (const std::string suffix : {"blocks", "scales", "bias"}) {
-      const auto found = tensors.find(prefix + suffix);
-      if (found == tensors.end()) continue;
-      visit(found->first, suffix == "bias" ? suffix : "weight_" + suffix, found->second);
+// MLX has a config that could pass for GPTQ's, and keeps its codes in `weight`.
+void refuse_mlx(const StoredTensors& tensors, std::string_view path) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!has_type(tensor.outline, kWord32Types)) continue;
+    const auto [module, member] = split_last(name);
+    if (member == "weight" && tensors.contains(text("{}.scales", module))) {
+      fail<FormatError>("{} is quantized in MLX's format ({}, for one), which is not supported",
+                        path, module);
     }
-    return;
-  }
-  for (auto entry = tensors.lower_bound(prefix);
-       entry != tensors.end() && entry->first.starts_with(prefix); ++entry) {
-    const std::string name = entry->first.substr(prefix.size());
-    if (name.find('.') == std::string::npos) visit(entry->first, name, entry->second);
   }
 }
 
 }  // namespace
 
-Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
+Checkpoint::Checkpoint(const fs::path& path, const std::vector<std::string>& files) : path_(path) {
   std::error_code ignored;
   const bool is_directory = fs::is_directory(path, ignored);
   if (!is_directory && !is_listed(path)) fail<FormatError>("{} does not exist", path_);
+  if (!is_directory && lower_case(path.extension().native()) == ".gguf") {
+    fail<FormatError>("{} is a GGUF file, and GGUF is not supported", path_);
+  }
   directory_ = is_directory ? path : path.parent_path();
-  const std::optional<FoundConfig> found = find_config(directory_);
+  const std::optional<FoundConfig> model = read_json_file(directory_ / "config.json");
+  if (model) model_ = ModelFacts::parse(model->object);
+  const std::optional<FoundConfig> found = find_config(directory_, model);
   config_json_ = found ? found->object.dump() : "{}";
   config_ = Config::parse(config_json_, found ? found->source : path_);
-  tensors_ = is_directory ? open_safetensors_directory(path) : open_safetensors(path).tensors;
+  if (!files.empty()) {
+    tensors_ = open_safetensors_files(directory_, files);
+  } else {
+    tensors_ = is_directory ? open_safetensors_directory(path) : open_safetensors(path).tensors;
+  }
+  refuse_mlx(tensors_, path_);
   find_modules();
 
   for (const std::string& module : module_names_) {
@@ -101,84 +97,30 @@ Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
   }
 }
 
-void Checkpoint::find_modules() {
-  for (const auto& [name, tensor] : tensors_) {
-    const auto [module, member] = split_last(name);
-    if (module.empty()) continue;
-    if (marks_quantized_module(member, tensor.outline)) {
-      // Only in compressed-tensors does a scale beside a dense weight still mean something.
-      const auto weight = tensors_.find(std::string(module) + ".weight");
-      if (member.starts_with("weight_scale") && config_.method() != "compressed-tensors" &&
-          weight != tensors_.end() && has_type(weight->second.outline, kFloatTypes)) {
-        continue;
-      }
-      modules_.try_emplace(modules_.end(), std::string(module), Place{std::string(module) + "."});
-    } else if (member.ends_with(kBlocksSuffix) && has_type(tensor.outline, kFloat4Types)) {
-      add_parameter(name.substr(0, name.size() - kBlocksSuffix.size()), tensor.outline);
-    }
-  }
-  for (const auto& [name, place] : modules_) module_names_.push_back(name);
-}
-
-void Checkpoint::add_parameter(const std::string& parameter, const Tensor& blocks) {
-  if (blocks.shape().size() != 4 || blocks.size() == 0) {
-    modules_.try_emplace(parameter, Place{parameter + "_"});
-    return;
-  }
-  if (std::ssize(modules_) + blocks.dim(0) > kMaxTensors) {
-    fail<FormatError>("{} has more modules than the limit of {}", path_, kMaxTensors);
-  }
-  const auto [experts, projection] = split_last(parameter);
-  for (int64_t expert = 0; expert < blocks.dim(0); ++expert) {
-    modules_.try_emplace(text("{}.{}.{}", experts, expert, projection),
-                         Place{parameter + "_", expert, blocks.dim(0)});
-  }
-}
-
-const Checkpoint::Place& Checkpoint::place_of(std::string_view module) const {
-  if (const auto found = modules_.find(module); found != modules_.end()) return found->second;
-  if (const auto dense = tensors_.find(std::string(module) + ".weight"); dense != tensors_.end()) {
-    fail<FormatError>("{} is not quantized in {}: its weight is {}", module, path_,
-                      dense->second.outline.describe());
-  }
-  fail<FormatError>("{} has no quantized module named {}{}", path_, module,
-                    modules_.empty() ? "" : "; its first is " + module_names_.front());
-}
-
-StoredTensors Checkpoint::tensors_of(std::string_view module) const {
-  const Place& place = place_of(module);
-  StoredTensors members;
-  const auto add = [&](const std::string& full_name, const std::string& name, StoredTensor tensor) {
-    if (place.experts != 0) {
-      const Shape& shape = tensor.outline.shape();
-      if (shape.empty() || shape.front() != place.experts) {
-        fail<FormatError>("{}: {} is {}; expected {} experts on its first axis", module, full_name,
-                          tensor.outline.describe(), place.experts);
-      }
-      tensor.outline = Tensor::outline(tensor.outline.dtype(), {shape.begin() + 1, shape.end()});
-      tensor.data += place.expert * tensor.outline.bytes();
-    }
-    members[name] = std::move(tensor);
-  };
-  for_each_member(tensors_, place.prefix, add);
-  return members;
-}
-
-std::vector<std::string> Checkpoint::tensor_names(std::string_view module) const {
-  std::vector<std::string> names;
-  for_each_member(tensors_, place_of(module).prefix,
-                  [&](const std::string& full_name, const std::string& /*name*/,
-                      const StoredTensor& /*tensor*/) { names.push_back(full_name); });
-  return names;
-}
-
 ModuleSummary Checkpoint::summarize(std::string_view module) const {
-  return summarize_module({tensors_of(module), config_.settings(module), {}}, module);
+  return summarize_module(module_of(module, {}), module);
 }
 
 Weight Checkpoint::read(std::string_view module, const Threads& threads,
                         const ReadOptions& options) const {
-  return read_module({tensors_of(module), config_.settings(module), options}, module, threads);
+  return read_module(module_of(module, options), module, threads);
+}
+
+void Checkpoint::check_nothing_is_left() const {
+  std::set<std::string> taken;
+  for (const auto& [module, place] : modules_) {
+    if (place.expert != 0) continue;
+    check_is_plain_layer(module);
+    for (std::string& name : tensor_names(module)) taken.insert(std::move(name));
+  }
+  for (const auto& [name, tensor] : tensors_) {
+    if (!taken.contains(name) && belongs_to_a_quantization(name, tensor.outline) &&
+        !may_stay_unused(name, model_)) {
+      fail<FormatError>(
+          "{}: {} is {}, and belongs to a quantization in a layout that is not supported", path_,
+          name, tensor.outline.describe());
+    }
+  }
 }
 
 void check_config_file(const fs::path& path) { read_json_file(path); }

@@ -35,6 +35,16 @@ void read_layout(const Json& object, Settings& settings) {
   } else if (const auto zero_point = flag_at(object, {"zero_point"})) {
     settings.symmetric = !*zero_point;
   }
+  if (settings.method == "gptq") {
+    // Static groups are formed before the inputs are reordered, so they stay consecutive.
+    const Json* meta = object.find("meta");
+    for (const Json* holder : {meta, &object}) {
+      if (holder == nullptr) continue;
+      settings.static_groups = flag_at(*holder, {"static_groups"}).value_or(settings.static_groups);
+    }
+    settings.scattered_groups = flag_at(object, {"desc_act"}).value_or(settings.scattered_groups) &&
+                                !settings.static_groups;
+  }
   if (const auto name = word_at(object, {"pack_dtype"})) {
     const std::string type = name->starts_with("torch.") ? name->substr(6) : *name;
     if (!is_one_of(type, {"int8", "int16", "int32", "int64"})) {

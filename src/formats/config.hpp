@@ -26,6 +26,8 @@ struct Settings {
   int64_t group_size = 128;       // -1 for a whole row
   std::optional<bool> symmetric;  // true unless stated
   std::optional<DType> word_type;
+  bool static_groups = false;
+  bool scattered_groups = false;  // act-order: a tensor must tell each input's group
 
   // GPTQ.
   bool rotated = false;                  // the input first passes through rotation_hadamard()

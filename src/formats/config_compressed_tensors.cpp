@@ -11,6 +11,9 @@ namespace bitkiln {
 namespace {
 
 constexpr std::string_view kPatternPrefix = "re:";
+// A checkpoint does not record classes, so embeddings are known by their usual names.
+constexpr std::string_view kEmbeddings =
+    R"((.*\.)?(embed_(tokens|positions|in)\w*|\w*embeddings?|wte|wpe|shared)$)";
 
 std::string checked_format(const std::string& format) {
   if (is_one_of(format, {"mixed-precision", "dense"})) return {};
@@ -54,6 +57,9 @@ Settings settings_of(const Json& group, const Json& weights, Settings settings) 
   if (settings.strategy == "group") {
     if (!group_size) fail<FormatError>("the strategy \"group\" needs a group_size");
     settings.group_size = *group_size;
+    const Json* order = weights.find("actorder");
+    settings.scattered_groups =
+        order != nullptr && is_one_of(lower_case(order->scalar), {"group", "dynamic", "true"});
   } else if (settings.strategy == "block") {
     read_block_size(weights, "block_structure", settings);
     if (settings.block_columns == 0) {
@@ -85,6 +91,7 @@ void parse_compressed_tensors(const Json& config, ConfigRules& rules) {
   const Settings skipped = rules.otherwise;
 
   std::map<std::string_view, ConfigRules::Shared> patterns;
+  ConfigRules::Shared embeddings;
   const Json no_groups;
   const Json* groups = config.find("config_groups");
   for (const Json& group : (groups == nullptr ? no_groups : *groups).items) {
@@ -96,12 +103,15 @@ void parse_compressed_tensors(const Json& config, ConfigRules& rules) {
         patterns[target.substr(kPatternPrefix.size())] = settings;
       } else if (target == "Linear") {
         rules.otherwise = *settings;
+      } else if (target == "Embedding") {
+        embeddings = settings;
       } else {
         rules.names[std::string(target)] = settings;
       }
     }
   }
   for (const auto& [pattern, settings] : patterns) rules.add_pattern(pattern, settings);
+  if (embeddings) rules.add_pattern(kEmbeddings, embeddings);
 
   for (const std::string_view name : names_at(config, "ignore")) {
     if (name.starts_with(kPatternPrefix) || name == "Linear") {

@@ -1,8 +1,13 @@
 #include "formats/read.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "formats/config_rules.hpp"
+#include "formats/layout.hpp"
 #include "formats/read_shard.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/tensor_names.hpp"
 
 namespace bitkiln {
 namespace {
@@ -41,8 +46,62 @@ int64_t true_size(const Reader& reader, std::string_view what, int64_t stored, i
   return stated;
 }
 
+bool is_for_every_format(std::string_view name) {
+  return name == "bias" || name == kInputDivisors || is_activation_scale(name);
+}
+
+// GPTQModel gives its AWQ layers a g_idx, which says nothing new. check_group_index() makes sure.
+bool has_spare_group_index(const Module& module) {
+  return is_one_of(module.settings.method, {"awq", "paroquant", "qqq"}) && module.has("g_idx");
+}
+
+void check_group_index(const Module& module, const Weight& weight) {
+  module.expect("g_idx", kIndexTypes, weight.group_of.shape());
+  if (read_group_index(module, "g_idx", weight.groups) != weight.group_of) {
+    refuse("g_idx reorders the groups, but {} has no act-order", module.settings.method);
+  }
+}
+
+void refuse_unread_tensors(const Reader& reader, const Module& module) {
+  for (const auto& [name, tensor] : module.tensors) {
+    if (is_one_of(name, reader.tensors) || is_for_every_format(name)) continue;
+    if (name == "g_idx" && has_spare_group_index(module)) continue;
+    refuse("the tensor {} is no part of the format {}, and may change what the weight means", name,
+           module.settings.method);
+  }
+}
+
+// The module with its matrices as [N, K]. Those for which `is_needed` is false become outlines.
+template <class IsNeeded>
+Module upright(Module module, const Threads& threads, const IsNeeded& is_needed) {
+  for (auto& [name, stored] : module.tensors) {
+    const Tensor outline = stored.outline;
+    if (!module.is_transposed || outline.shape().size() != 2) continue;
+    const auto turned = std::make_shared<const Tensor>(
+        is_needed(name) ? transposed(stored.load(), threads) : Tensor{});
+    stored = {Tensor::outline(outline.dtype(), {outline.dim(1), outline.dim(0)}), turned->data(),
+              turned};
+  }
+  return module;
+}
+
+Tensor read_input_scales(const Module& module) {
+  Tensor scales = module.load(kInputDivisors).to_float().clone();
+  for (int64_t i = 0; i < scales.size(); ++i) {
+    float& scale = scales.mutable_data<float>()[i];
+    if (!std::isfinite(1 / scale)) refuse("entry {} of the activation's scales is {}", i, scale);
+    scale = 1 / scale;
+  }
+  return scales;
+}
+
 // From the sizes that are stored to those of the layer.
 ModuleSummary complete(const Reader& reader, const Module& module, ModuleSummary summary) {
+  refuse_unread_tensors(reader, module);
+  if (module.has(kInputDivisors)) {
+    module.expect(kInputDivisors, kFloatTypes, {summary.in_features},
+                  "the scales of the activation before this layer");
+  }
   const int64_t channels = summary.out_features;
   int64_t outputs = module.options.out_features;
   summary.has_bias = module.has("bias");
@@ -72,6 +131,11 @@ Weight read(const Module& module, const Threads& threads) {
     const Tensor bias = module.load("bias");
     weight.bias = Tensor::view(bias.dtype(), {layer.out_features}, bias.data()).clone();
   }
+  if (module.has(kInputDivisors)) {
+    if (weight.before.scales) refuse("both the layer and the activation before it scale its input");
+    weight.before.scales = read_input_scales(module);
+  }
+  if (has_spare_group_index(module)) check_group_index(module, weight);
   collapse_uniform_zero_points(weight);
 
   Codes& codes = weight.codes;
@@ -107,15 +171,28 @@ bool marks_quantized_module(std::string_view name, const Tensor& outline) {
                           "weight_blocks", "weight_scales", "weight_scale", "weight_scale_inv"});
 }
 
+bool is_read_by_any_reader(std::string_view name) {
+  const auto readers = {&kGptqReader,        &kAwqGemmReader,   &kAwqGemvReader,
+                        &kAwqGemvFastReader, &kParoQuantReader, &kCompressedTensorsReader,
+                        &kExl2Reader,        &kExl3Reader,      &kQqqReader,
+                        &kFp8Reader,         &kNvfp4Reader,     &kMxfp4Reader};
+  const auto reads_it = [&](const Reader* reader) { return is_one_of(name, reader->tensors); };
+  return is_for_every_format(name) || std::ranges::any_of(readers, reads_it);
+}
+
 ModuleSummary summarize_module(const Module& module, std::string_view name) {
   return naming_module(name, [&] {
-    const Reader& reader = reader_for(module);
-    return complete(reader, module, reader.summarize(module));
+    const Module turned = upright(module, one_thread(), [](std::string_view) { return false; });
+    const Reader& reader = reader_for(turned);
+    return complete(reader, turned, reader.summarize(turned));
   });
 }
 
 Weight read_module(const Module& module, std::string_view name, const Threads& threads) {
-  return naming_module(name, [&] { return read(module, threads); });
+  const auto is_needed = [&](std::string_view tensor) {
+    return tensor != "weight" || !module.options.without_codes;
+  };
+  return naming_module(name, [&] { return read(upright(module, threads, is_needed), threads); });
 }
 
 Weight read_weight(const TensorMap& tensors, const Config& config, std::string_view module,

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/tensor.hpp"
 
@@ -45,6 +46,10 @@ Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<cons
 
 // Every tensor of a model's directory, in one file or in shards.
 StoredTensors open_safetensors_directory(const std::filesystem::path& directory);
+
+// Every tensor of just these files of a directory.
+StoredTensors open_safetensors_files(const std::filesystem::path& directory,
+                                     const std::vector<std::string>& names);
 
 // The JSON text at the start of a file's bytes.
 std::string_view safetensors_header(std::string_view bytes, std::string_view source);

@@ -182,6 +182,11 @@ void check_numbering(const fs::path& directory, const Names& shards) {
 
 }  // namespace
 
+StoredTensors open_safetensors_files(const fs::path& directory,
+                                     const std::vector<std::string>& names) {
+  return open_shards(directory, {names.begin(), names.end()});
+}
+
 StoredTensors open_safetensors_directory(const fs::path& directory) {
   const Names names = list_files(directory);
   if (names.contains("model.safetensors")) return open_shards(directory, {"model.safetensors"});

@@ -233,14 +233,12 @@ TEST(Nvfp4, KeepsTinyAndLargeScalesTogether) {
   EXPECT_EQ(y.float_at(1), 28672);
 }
 
-TEST(Fp8, IgnoresTheSpareEntriesOfALargerGrid) {
-  const Weight weight =
-      read_layer({{"weight", filled(DType::kE4M3, {3, 3}, 0x38)},
-                  {"weight_scale_inv", Tensor::of<float>(DType::kF32, {1, 2, 0, 3, 4, 0, 0, 0, 0})
-                                           .reinterpret(DType::kF32, {3, 3})}},
-                 R"({"quant_method": "fp8", "weight_block_size": [2, 2]})");
-  EXPECT_TRUE(dense_of(weight).reinterpret(DType::kF32, {9}) ==
-              Tensor::of<float>(DType::kF32, {1, 1, 2, 1, 1, 2, 3, 3, 4}));
+TEST(Fp8, RefusesAGridThatIsLargerThanItsBlocksNeed) {
+  const TensorMap tensors{{"weight", filled(DType::kE4M3, {3, 3}, 0x38)},
+                          {"weight_scale_inv", Tensor::zeros(DType::kF32, {3, 2})}};
+  EXPECT_TRUE(refuses(
+      [&] { read_layer(tensors, R"({"quant_method": "fp8", "weight_block_size": [2, 2]})"); },
+      {"weight_scale_inv is float32 [3, 2]", "[2, 2]"}));
 }
 
 TEST(Exl3, TakesSignsInPlaceOfScales) {

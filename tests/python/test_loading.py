@@ -182,16 +182,6 @@ def test_a_missing_tensor_is_an_error(tmp_path, family, lost):
         bitkiln.from_pretrained(quantized)
 
 
-def test_a_quantized_embedding_is_an_error(tmp_path):
-    quantized, _ = write_pair(tmp_path)
-    tensors = read_tensors(quantized)
-    del tensors["model.embed_tokens.weight"]
-    tensors |= {f"model.embed_tokens.{k}": v for k, v in gptq(128, 96).tensors.items()}
-    rewrite(quantized, tensors)
-    with pytest.raises(bitkiln.FormatError, match=r"embed_tokens.*Embedding"):
-        bitkiln.from_pretrained(quantized)
-
-
 def test_other_faults_of_a_checkpoint(tmp_path):
     quantized, _ = write_pair(tmp_path)
     with pytest.raises(bitkiln.FormatError, match=r"mlp\.\w+_proj.*512"):

@@ -44,8 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
     rounding = None if settings is None else Rounding.parse(settings)
     options = Options(arguments.activations, arguments.batch_invariant)
     request = Request(options, arguments.fuse, rounding, ranks=arguments.tp)
-    outlines = tqdm(model_outlines(checkpoint, request), "Reading layers", disable=None)
-    layouts = {(Layout.of(weight, "cuda", options), routed) for weight, routed in outlines}
+    kinds, layouts = set(), set()
+    for weight, use in tqdm(model_outlines(checkpoint, request), "Reading layers", disable=None):
+        kinds.add((Layout.of(weight, "cuda", options), use.is_expert))
+        layouts.add((Layout.of(weight, "cuda", use.options), use.is_expert))
+    layouts |= kinds  # vLLM packs an MLP's gates and ups as it does any other outputs
 
     dtypes = sorted(set(arguments.dtype or _GPU_DTYPES))
     jobs = [
@@ -63,12 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
     report = {
         "architectures": architectures,
         "dtypes": dtypes,
-        "layouts": len(layouts),
+        "layouts": len(kinds),
         "compiled": compiled,
         "cached": cached,
     }
     text = (
-        f"{len(layouts)} kinds of layer, for {', '.join(architectures)} in {' and '.join(dtypes)}: "
+        f"{len(kinds)} kinds of layer, for {', '.join(architectures)} in {' and '.join(dtypes)}: "
         f"compiled {compiled} kernels, and found {cached} in the cache"
     )
     print_report(arguments, report, text)

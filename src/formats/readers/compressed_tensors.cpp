@@ -105,6 +105,7 @@ bool has_packed_zero_points(const Module& module) {
 ModuleSummary summarize(const Module& module) {
   const Settings& settings = module.settings;
   const Storage storage = storage_of(module);
+  only_one_of(module, {"weight_packed", "weight"});
   ModuleSummary summary = summarize_codes(module, storage);
   const bool mx = settings.format.starts_with("mx") ||
                   (settings.format.empty() && summary.format.find("mx") != std::string::npos);
@@ -115,6 +116,9 @@ ModuleSummary summarize(const Module& module) {
     module.expect_one_element("weight_global_scale", kFloatTypes);
   } else {
     expect_grid(module, "weight_scale", kFloatTypes, summary);
+  }
+  if (module.has("weight_global_scale") && (mx || storage != Storage::kFloat4)) {
+    refuse("weight_global_scale belongs to NVFP4, but the weight is {}", summary.format);
   }
   if (module.has("weight_g_idx")) module.expect("weight_g_idx", kIndexTypes, {summary.in_features});
   if (settings.float_codes || (settings.symmetric == true && !module.has("weight_zero_point"))) {
@@ -224,6 +228,8 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   Weight weight = blank_weight(summary, element);
   if (has_group_index(module)) {
     weight.group_of = read_group_index(module, "weight_g_idx", weight.groups);
+  } else {
+    expect_groups_in_order(module, "weight_g_idx", weight.groups);
   }
   const Tensor scales = load_scales(module, "weight_scale");
   weight.scale = {scales.reinterpret(scales.dtype(), scale_grid(settings, summary)),
@@ -271,6 +277,11 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kCompressedTensorsReader{summarize, read_tables, find_codes, read_codes};
+const Reader kCompressedTensorsReader{summarize,
+                                      read_tables,
+                                      find_codes,
+                                      read_codes,
+                                      {"weight", "weight_packed", "weight_shape", "weight_scale",
+                                       "weight_global_scale", "weight_zero_point", "weight_g_idx"}};
 
 }  // namespace bitkiln

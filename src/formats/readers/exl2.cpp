@@ -132,6 +132,12 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kExl2Reader{summarize, read_tables, find_codes, read_codes, /*pads_features=*/true};
+const Reader kExl2Reader{
+    summarize,
+    read_tables,
+    find_codes,
+    read_codes,
+    {"q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm", "q_group_map"},
+    /*pads_features=*/true};
 
 }  // namespace bitkiln

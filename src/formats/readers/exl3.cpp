@@ -77,6 +77,11 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   weight.before.scales = read_scales(module, "su");
   weight.before.hadamard = {kHadamardBlock};
   weight.after = {{kHadamardBlock}, read_scales(module, "sv")};
+  if (const float divisor = module.conventions.divisor; divisor != 1) {
+    if (module.has("bias")) refuse("a bias is not supported where the writer divides the weight");
+    Tensor& scales = weight.after.scales = weight.after.scales.to_float().clone();
+    for (int64_t i = 0; i < scales.size(); ++i) scales.mutable_data<float>()[i] *= divisor;
+  }
   return weight;
 }
 
@@ -89,6 +94,11 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kExl3Reader{summarize, read_tables, find_codes, read_codes, /*pads_features=*/true};
+const Reader kExl3Reader{summarize,
+                         read_tables,
+                         find_codes,
+                         read_codes,
+                         {"trellis", "suh", "svh", "su", "sv", "mcg", "mul1"},
+                         /*pads_features=*/true};
 
 }  // namespace bitkiln

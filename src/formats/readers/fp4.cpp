@@ -36,14 +36,13 @@ Weight read_nvfp4_tables(const Module& module, const ModuleSummary& summary,
 bool is_in_blocks(const Module& module) { return module.settings.method == "mxfp4"; }
 
 std::string_view mx_scales_name(const Module& module) {
-  if (is_in_blocks(module)) return "weight_scales";
-  for (const std::string_view name : {"weight_scale_inv", "weight_scale"}) {
-    if (module.has(name)) return name;
-  }
-  return "scale";
+  const std::string_view found =
+      only_one_of(module, {"weight_scales", "weight_scale_inv", "weight_scale", "scale"});
+  return is_in_blocks(module) ? "weight_scales" : found;
 }
 
 ModuleSummary summarize_mxfp4(const Module& module) {
+  only_one_of(module, {"weight_blocks", "weight"});
   const Tensor& codes = is_in_blocks(module) ? module.outline("weight_blocks", kFloat4Types, 3)
                                              : module.outline("weight", kFloat4Types, 2);
   const int64_t channels = codes.dim(0);
@@ -74,7 +73,16 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kNvfp4Reader{summarize_nvfp4, read_nvfp4_tables, find_codes, read_codes};
-const Reader kMxfp4Reader{summarize_mxfp4, read_mxfp4_tables, find_codes, read_codes};
+const Reader kNvfp4Reader{summarize_nvfp4,
+                          read_nvfp4_tables,
+                          find_codes,
+                          read_codes,
+                          {"weight", "weight_scale", "weight_scale_2"}};
+const Reader kMxfp4Reader{
+    summarize_mxfp4,
+    read_mxfp4_tables,
+    find_codes,
+    read_codes,
+    {"weight", "weight_blocks", "weight_scales", "weight_scale_inv", "weight_scale", "scale"}};
 
 }  // namespace bitkiln

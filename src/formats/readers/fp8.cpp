@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <mutex>
+#include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "formats/layout.hpp"
@@ -15,9 +17,8 @@ namespace {
 constexpr DTypes kScaleTypes = {DType::kF32, DType::kBF16, DType::kF16, DType::kE8M0, DType::kU8};
 
 std::string_view scale_name(const Module& module) {
-  for (const std::string_view name : {"weight_scale_inv", "weight_scale", "scale"}) {
-    if (module.has(name)) return name;
-  }
+  const std::string_view name = only_one_of(module, {"weight_scale_inv", "weight_scale", "scale"});
+  if (module.has(name)) return name;
   refuse(
       "weight is {}, but its scale is missing: there is no weight_scale_inv, weight_scale or "
       "scale",
@@ -26,7 +27,32 @@ std::string_view scale_name(const Module& module) {
 
 bool has_blocks(const Module& module) {
   const Tensor& scale = module.outline(scale_name(module));
-  return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1;
+  const Shape one_to_a_row{module.outline("weight").dim(0), 1};
+  return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1 &&
+         scale.shape() != one_to_a_row;
+}
+
+// Whether the grid has more rows than its blocks need, because they start again at each head.
+bool has_blocks_by_head(const Module& module) {
+  const int64_t channels = module.outline("weight").dim(0);
+  const int64_t head = module.conventions.head_outputs;
+  const int64_t block = module.settings.block_channels;
+  const int64_t rows = module.outline(scale_name(module)).dim(0);
+  return head != 0 && channels % head == 0 && rows != ceil_div(channels, block) &&
+         rows == channels / head * ceil_div(head, block);
+}
+
+// The same scales in smaller blocks, which are evenly spaced.
+ScaleTable spread_over_heads(const Tensor& grid, int64_t channels, int64_t head, int64_t block) {
+  const int64_t finer = std::gcd(head, block);
+  const int64_t row_bytes = grid.bytes() / grid.dim(0);
+  Tensor values = Tensor::zeros(grid.dtype(), {channels / finer, grid.dim(1)});
+  for (int64_t channel = 0; channel < channels; channel += finer) {
+    const int64_t row = channel / head * ceil_div(head, block) + channel % head / block;
+    std::copy_n(grid.data() + row * row_bytes, row_bytes,
+                values.mutable_data() + channel / finer * row_bytes);
+  }
+  return {values, finer};
 }
 
 ModuleSummary summarize(const Module& module) {
@@ -37,11 +63,10 @@ ModuleSummary summarize(const Module& module) {
   const std::string_view name = scale_name(module);
   const Tensor& scale = module.outline(name);
   if (has_blocks(module)) {
-    // The grid may be larger than needed, so the block size cannot come from the shapes.
-    const int64_t rows = ceil_div(channels, settings.block_channels);
-    const int64_t groups = ceil_div(columns, settings.block_columns);
-    const bool covers = scale.dim(0) >= rows && scale.dim(1) >= groups;
-    module.expect(name, kScaleTypes, covers ? scale.shape() : Shape{rows, groups},
+    // A larger grid may be padded, or have blocks that start again somewhere. Nothing tells which.
+    const int64_t rows =
+        has_blocks_by_head(module) ? scale.dim(0) : ceil_div(channels, settings.block_channels);
+    module.expect(name, kScaleTypes, {rows, ceil_div(columns, settings.block_columns)},
                   text("blocks of [{}, {}] in the weight {}", settings.block_channels,
                        settings.block_columns, describe(codes.shape())));
   } else if (scale.size() == 1) {
@@ -72,7 +97,9 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   const Tensor scale = load_scales(module, scale_name(module));
   if (has_blocks(module)) {
     const int64_t block = module.settings.block_channels;
-    weight.scale = {cropped(scale, ceil_div(channels, block), weight.groups), block};
+    weight.scale = has_blocks_by_head(module)
+                       ? spread_over_heads(scale, channels, module.conventions.head_outputs, block)
+                       : ScaleTable{scale, block};
   } else if (scale.size() == 1) {
     weight.scale = single_scale(scale, channels);
   } else {
@@ -90,6 +117,10 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kFp8Reader{summarize, read_tables, find_codes, read_codes};
+const Reader kFp8Reader{summarize,
+                        read_tables,
+                        find_codes,
+                        read_codes,
+                        {"weight", "weight_scale_inv", "weight_scale", "scale"}};
 
 }  // namespace bitkiln

@@ -147,6 +147,8 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
     const int64_t implied_groups = std::exchange(weight.groups, module.outline("scales").dim(0));
     weight.group_of = read_group_index(module, "g_idx", weight.groups);
     if (weight.groups != implied_groups) check_group_sizes(weight, summary);
+  } else {
+    expect_groups_in_order(module, "g_idx", weight.groups);
   }
   weight.scale.values = transposed(module.load("scales"), threads);
   weight.zero_points = read_zero_points(module, summary.out_features, threads);
@@ -166,6 +168,7 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kGptqReader{summarize, read_tables, find_codes, read_codes};
+const Reader kGptqReader{
+    summarize, read_tables, find_codes, read_codes, {"qweight", "qzeros", "scales", "g_idx"}};
 
 }  // namespace bitkiln

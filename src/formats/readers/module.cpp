@@ -115,6 +115,22 @@ Tensor read_group_index(const Module& module, std::string_view name, int64_t gro
   return group_of;
 }
 
+std::string_view only_one_of(const Module& module, std::initializer_list<std::string_view> names) {
+  std::string_view found;
+  for (const std::string_view name : names) {
+    if (!module.has(name)) continue;
+    if (!found.empty()) refuse("there are both {} and {}, and only one can be meant", found, name);
+    found = name;
+  }
+  return found.empty() ? *std::prev(names.end()) : found;
+}
+
+void expect_groups_in_order(const Module& module, std::string_view index, int64_t groups) {
+  if (!module.settings.scattered_groups || groups == 1) return;
+  refuse("the config says act-order, but there is no {} to tell which group each input is in",
+         index);
+}
+
 Tensor load_scales(const Module& module, std::string_view name) {
   const Tensor scales = module.load(name);
   return scales.dtype() == DType::kU8 ? scales.reinterpret(DType::kE8M0, scales.shape()) : scales;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "formats/model_facts.hpp"
 #include "formats/read.hpp"
 #include "formats/safetensors.hpp"
 
@@ -22,12 +23,17 @@ inline constexpr DTypes kIndexTypes = {DType::kI32, DType::kI64};
 
 bool has_type(const Tensor& tensor, DTypes dtypes);
 
+// A tensor [K] that a module of any format may have. The layer's input is divided by it.
+inline constexpr std::string_view kInputDivisors = "input_divisors";
+
 // What a reader is given: one module's tensors, by their names within it, and its settings. Only
 // load() touches elements.
 struct Module {
   StoredTensors tensors;
   Settings settings;
   ReadOptions options;
+  Conventions conventions{};
+  bool is_transposed = false;  // its matrices are; a reader never sees that
 
   bool has(std::string_view name) const { return tensors.contains(name); }
 
@@ -67,6 +73,8 @@ struct Reader {
   CodePlace (*find_codes)(const Module& module);
   // For a shard, that tensor and `codes` are narrower than the layer, and nothing else is.
   Tensor (*read_codes)(const Module& module, const Codes& codes, const Threads& threads);
+  // The names of all that it reads, but the bias. A module with any other tensor is refused.
+  std::initializer_list<std::string_view> tensors;
   bool pads_features = false;
 };
 
@@ -85,6 +93,9 @@ extern const Reader kMxfp4Reader;
 
 // Whether a tensor of this name and type shows that its module is quantized.
 bool marks_quantized_module(std::string_view name, const Tensor& outline);
+
+// Whether some format has a tensor of this name in its modules.
+bool is_read_by_any_reader(std::string_view name);
 
 ModuleSummary summarize_module(const Module& module, std::string_view name);
 Weight read_module(const Module& module, std::string_view name, const Threads& threads);
@@ -109,6 +120,12 @@ Weight blank_weight(const ModuleSummary& summary, Element element = Element::kIn
 
 // A group_of from a stored index, every entry of which must be below `groups`.
 Tensor read_group_index(const Module& module, std::string_view name, int64_t groups);
+
+// The one of these tensors that the module has, or else the last.
+std::string_view only_one_of(const Module& module, std::initializer_list<std::string_view> names);
+
+// Refuses a module whose config says that only the absent `index` tells each input's group.
+void expect_groups_in_order(const Module& module, std::string_view index, int64_t groups);
 
 // A scale that is stored as uint8 is an e8m0 exponent.
 Tensor load_scales(const Module& module, std::string_view name);

@@ -41,6 +41,10 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kParoQuantReader{summarize, read_tables, find_codes, read_codes};
+const Reader kParoQuantReader{summarize,
+                              read_tables,
+                              find_codes,
+                              read_codes,
+                              {"qweight", "qzeros", "scales", "channel_scales", "pairs", "theta"}};
 
 }  // namespace bitkiln

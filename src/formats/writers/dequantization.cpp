@@ -90,16 +90,15 @@ void append_in_pieces(SafetensorsWriter& file, const std::string& name, const We
   }
 }
 
-// Stacked experts become one parameter [experts, in_features, out_features], as gpt-oss has them.
+// Stacked experts become one parameter again, in the order of axes that the model has.
 void add_module(Conversion& plan, const Checkpoint& source, const std::string& module,
                 const DenseModel& model, DType dtype) {
   const Checkpoint::Place& place = source.place_of(module);
   const ModuleSummary summary = source.summarize(module);
   const ReadOptions sizes = true_sizes(summary, model);
   const std::string& prefix = place.prefix;
-  const std::string name =
-      prefix.ends_with('_') ? prefix.substr(0, prefix.size() - 1) : prefix + "weight";
-  const bool is_transposed = place.experts != 0 || model.is_transposed(module);
+  const std::string name = place.dense_name();
+  const bool is_transposed = place.is_transposed || model.is_transposed(module);
   if (place.expert == 0) {
     Shape shape{sizes.out_features, sizes.in_features};
     Shape bias_shape{sizes.out_features};
@@ -139,6 +138,7 @@ void remove_quantization(Json& config, DType dtype) {
 }  // namespace
 
 Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype) {
+  quantized.check_nothing_is_left();
   if (quantized.modules().empty()) fail("the model has no quantized module");
   Conversion plan;
   plan.model_config = read_model_config(quantized);
@@ -159,10 +159,6 @@ Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType>
   }
   for (const auto& [name, tensor] : quantized.tensors()) {
     if (converted.contains(name)) continue;
-    if (has_type(tensor.outline, kFloat8Types) && tensor.outline.shape().size() > 1) {
-      fail<FormatError>("{} is {}, which is quantized in a layout that is not supported", name,
-                        tensor.outline.describe());
-    }
     plan.copy(name, tensor);
   }
   if (plan.model_config) {

@@ -1,7 +1,8 @@
+#include <algorithm>
+
 #include "core/error.hpp"
-#include "core/float_rows.hpp"
+#include "formats/layer_choice.hpp"
 #include "formats/layout.hpp"
-#include "formats/pattern.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/writers/conversion.hpp"
 #include "formats/writers/gptq.hpp"
@@ -10,15 +11,6 @@ namespace bitkiln {
 namespace {
 
 constexpr std::string_view kWeightSuffix = ".weight";
-
-// Matrices that are no linear layers, routers, whose small errors change the choice of experts, and
-// the towers of multimodal models, which other libraries expect to be dense.
-bool is_left_dense_by_convention(std::string_view module) {
-  static const Pattern pattern(
-      R"(.*(embed|norm|relative_attention_bias|router|vision|visual|audio|projector))"
-      R"(|.*\.(gate|shared_expert_gate)$)");
-  return !is_in_a_block(module) || pattern.matches(module);
-}
 
 void add_module(Conversion& plan, const std::string& module, const StoredTensor& dense,
                 bool is_transposed, const RoundingScheme& scheme) {
@@ -54,20 +46,18 @@ Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme) {
     fail("the model is quantized already ({}, for one); dequantize it first",
          dense.modules().front());
   }
+  dense.check_nothing_is_left();
+  const LayerChoice choice = choose_layers(dense, scheme.bits);
   Conversion plan;
+  plan.skipped_modules = choice.odd_sized;
   plan.model_config = read_model_config(dense);
   const bool is_transposed = stores_transposed(plan.model_config);
   for (const auto& [name, tensor] : dense.tensors()) {
-    const Tensor& outline = tensor.outline;
     const std::string module = name.substr(0, name.rfind('.'));
-    if (!name.ends_with(kWeightSuffix) || !is_float_matrix(outline) ||
-        is_left_dense_by_convention(module)) {
-      plan.copy(name, tensor);
-    } else if (fills_gptq_words(outline.dim(0), outline.dim(1), scheme.bits)) {
+    if (name.ends_with(kWeightSuffix) && std::ranges::binary_search(choice.rounded, module)) {
       add_module(plan, module, tensor, is_transposed, scheme);
     } else {
       plan.copy(name, tensor);
-      plan.skipped_modules.push_back(module);
     }
   }
   if (plan.converted_modules == 0) {

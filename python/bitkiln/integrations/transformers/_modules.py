@@ -1,30 +1,32 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from bitkiln._experts import Experts
-
-EXPERT_PARAMETERS = {"gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"}
+from bitkiln.integrations.transformers._known_modules import ExpertsKind
 
 
 class Pending(nn.Module):
     """Holds a module's place while Transformers loads the dense weights.
 
-    It has nothing to load. Its one buffer lands on the device that the device map chooses.
+    It has nothing to load but the original's children. Its one buffer lands on the device that the
+    device map chooses.
     """
 
     def __init__(self, original: nn.Module, estimated_bytes: int) -> None:
         super().__init__()
         self.estimated_bytes = estimated_bytes
         vars(self)["original"] = original  # not as a child
+        self._modules.update(original._modules)
         self.register_buffer("probe", torch.empty(1, device="meta"), persistent=False)
 
     def __getattr__(self, name: str) -> Any:
         # Some models initialise a child's weight by name. The original's is on the meta device.
-        if name in self._buffers or name.startswith("_"):
+        if name in self._buffers or name in self._modules or name.startswith("_"):
             return super().__getattr__(name)
         return getattr(vars(self)["original"], name)
 
@@ -35,49 +37,82 @@ class PackedExperts(nn.Module):
     _is_hf_initialized = True
 
     down: Experts
+    activation: Any
 
-    def __init__(
-        self, original: Any, inner: list[Experts], down: Experts, were_apart: bool
-    ) -> None:
-        """`inner` is gate and up, together or not; `were_apart` is true of the checkpoint."""
+    def __init__(self, original: Any, inner: list[Experts], down: Experts) -> None:
+        """`inner` is gate and up, together or not, or else up alone."""
         super().__init__()
         self.inner = nn.ModuleList(inner)
         self.down = down
         self.num_experts = down._count
-        self._interleaves = were_apart and not original.is_concatenated
-        # The original knows the activation, and keeps whatever else that needs.
-        for name in EXPERT_PARAMETERS & set(original._parameters):
+        kind = ExpertsKind.of_settings(original)
+        self._interleaves = self.roles["inner.0"][0] == "gate_proj" and not kind.is_concatenated
+        # The original knows the activation and any norm. Its children keep their names.
+        for name in kind.parameters:
             delattr(original, name)
-        self.activation = original
+        vars(self)["activation"] = original
+        self._modules.update(original._modules)
+
+    @property
+    def roles(self) -> dict[str, tuple[str, ...]]:
+        """The matrices of an expert that each stack holds, in equal shares."""
+        stacks = ((n, stack) for n, stack in self.named_modules() if isinstance(stack, Experts))
+        # A stack is named after them: "….experts.gate_proj+up_proj".
+        return {name: tuple(stack._name.rpartition(".")[2].split("+")) for name, stack in stacks}
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        gate_up = self._in_original_order(
-            [stack(hidden_states, top_k_index) for stack in self.inner]
-        )
-        y: torch.Tensor = self.down(
-            self.activation._apply_gate(gate_up), top_k_index, top_k_weights
-        )
-        return y
+        original = self.activation
+        inner = self._in_original_order([stack(hidden_states, top_k_index) for stack in self.inner])
+        inner = original._apply_gate(inner) if original.has_gate else original.act_fn(inner)
+        if not getattr(original, "has_post_expert_norm", False):
+            y: torch.Tensor = self.down(inner, top_k_index, top_k_weights)
+            return y
+        each = self.down(inner, top_k_index).flatten(0, 1)
+        y = original._apply_post_expert_norm(each, top_k_index.flatten())
+        y = y.unflatten(0, top_k_index.shape)
+        total: torch.Tensor = (y * top_k_weights.float().unsqueeze(-1)).sum(1)
+        return total.to(hidden_states.dtype)
+
+    def dense_parameters(
+        self, weights: Mapping[str, torch.Tensor], biases: Mapping[str, Any]
+    ) -> dict[str, torch.Tensor]:
+        """The original's parameters, from each stack's [experts, N, K] and its bias."""
+        kind = ExpertsKind.of_settings(self.activation)
+        inner = [f"inner.{index}" for index in range(len(self.inner))]
+        joined = self._in_original_order([weights[stack].mT for stack in inner]).mT
+        values = {kind.inner: joined, "down_proj": weights["down"]}
+        if kind.is_transposed:
+            values = {name: value.mT for name, value in values.items()}
+        if kind.has_bias:
+            values[f"{kind.inner}_bias"] = self._in_original_order([biases[s] for s in inner])
+            values["down_proj_bias"] = biases["down"]
+        return values
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
         """The original, with the exact weights."""
-        original = self.activation
-        inner: Any = self.inner
-        gate_up = self._in_original_order([stack._dense(dtype).mT for stack in inner]).mT
-        values = {"gate_up_proj": gate_up, "down_proj": self.down._dense(dtype)}
-        if original.is_transposed:
-            values = {name: value.mT for name, value in values.items()}
-        if original.has_bias:
-            biases: list[Any] = [stack.bias for stack in (*self.inner, self.down)]
-            values["gate_up_proj_bias"] = self._in_original_order(biases[:-1])
-            values["down_proj_bias"] = biases[-1]
-        for name, value in values.items():
+        stacks = {n: stack for n, stack in self.named_modules() if isinstance(stack, Experts)}
+        weights = {name: stack._dense(dtype) for name, stack in stacks.items()}
+        biases = {name: stack.bias for name, stack in stacks.items()}
+        original: nn.Module = self.activation
+        for name, value in self.dense_parameters(weights, biases).items():
             setattr(original, name, nn.Parameter(value.to(self.down._device, dtype).contiguous()))
-        restored: nn.Module = original
-        return restored
+        return original.train(self.training)
 
     def _in_original_order(self, outputs: list[torch.Tensor]) -> torch.Tensor:
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         return joined.unflatten(-1, (2, -1)).mT.flatten(-2) if self._interleaves else joined
+
+
+class PackedSortedExperts(PackedExperts):
+    """Llama 4's experts take a copy of every token for each expert, times its routing weight."""
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        ids = torch.arange(len(rows), device=rows.device) // max(1, len(rows) // self.num_experts)
+        # The copies for experts that were not chosen are zero, and give zero without a product.
+        ids = ids.where(rows.any(-1), -1).unsqueeze(-1)
+        gate, up = self._in_original_order([stack(rows, ids) for stack in self.inner]).chunk(2, -1)
+        y: torch.Tensor = self.down(up * self.activation.act_fn(gate), ids)
+        return y.squeeze(1)

@@ -5,6 +5,7 @@ Embeddings, norms and the head stay whole in every process.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import os
 import re
@@ -16,8 +17,9 @@ from torch import nn
 
 from bitkiln._errors import Error
 from bitkiln._linear import Linear
+from bitkiln.integrations.transformers._known_modules import experts_kind
 from bitkiln.integrations.transformers._modules import PackedExperts
-from bitkiln.integrations.transformers._sources import EXPERT, Source, is_stack_of_experts
+from bitkiln.integrations.transformers._sources import EXPERT, Source
 
 _DIM_OF_STYLE = {"colwise": 0, "rowwise": 1}
 _KEY_PROJECTIONS = ("k_proj", "v_proj")
@@ -97,18 +99,24 @@ def cut_sources(model: Any, sources: list[Source], rank: int, ranks: int) -> lis
     key_copies = _key_copies(model, ranks)
     dims, modules = _cut_dims(model), dict(model.named_modules())
 
+    parts = collections.Counter(source.name for source in sources)
+
     def with_cut(source: Source) -> Source:
         dim, step = dims.get(source.name), 1
         expert = EXPERT.fullmatch(source.name)
-        if expert and is_stack_of_experts(modules.get(expert["stack"])):
-            if expert["role"] == "gate_up_proj" and modules[expert["stack"]].is_concatenated:
+        if expert and (kind := experts_kind(modules.get(expert["stack"]))):
+            if getattr(modules[expert["stack"]], "has_post_expert_norm", False):
+                raise Error(f"{expert['stack']}: cannot share experts whose outputs are normalised")
+            if expert["role"] == "gate_up_proj" and kind.is_concatenated:
                 raise Error(f"{source.stored}: cannot share gate and up that are stored as one")
             dim = int(expert["role"] == "down_proj")
             step = 2 if expert["role"] == "gate_up_proj" else 1  # they alternate
         if dim is None:
             return source
+        if dim == 0 and parts[source.name] > 1:
+            raise Error(f"{source.name}: cannot share a layer that is stored in parts")
         start, stop = _share(
-            source.shape[dim] // step, *_place(source.name, rank, ranks, key_copies)
+            source.taken_shape[dim] // step, *_place(source.name, rank, ranks, key_copies)
         )
         return dataclasses.replace(source, cut=(dim, start * step, stop * step))
 

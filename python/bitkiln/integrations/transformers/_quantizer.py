@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,20 +14,23 @@ from typing import Any
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
+from transformers.integrations.accelerate import get_device
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitkiln import _machine
 from bitkiln._checkpoint import Checkpoint
-from bitkiln._errors import Error, FormatError
+from bitkiln._errors import Error
 from bitkiln._layout import Layout
 from bitkiln._linear import Linear
 from bitkiln._views import usable_device
-from bitkiln.integrations.transformers import _parallel, _saving
+from bitkiln.integrations.transformers import _accounting, _model_files, _parallel, _saving
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
+from bitkiln.integrations.transformers._plan import Plan, make_plan
 from bitkiln.integrations.transformers._request import Request
-from bitkiln.integrations.transformers._sources import Source, find_sources
+from bitkiln.integrations.transformers._sources import Source
 from bitkiln.integrations.transformers._units import (
     ExpertsUnit,
     Placement,
@@ -44,9 +48,13 @@ _MAX_UNITS_IN_FLIGHT = 8
 class RequestConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries a Request through Transformers, and selects the quantizer below."""
 
-    def __init__(self, request: Request, weights_file: str | None = None) -> None:
+    def __init__(
+        self, request: Request, is_by_enable: bool = False, directory: Path | None = None
+    ) -> None:
+        """`directory` is the model's own, if Transformers is given a stand-in."""
         self.quant_method = _METHOD
-        self.request, self.weights_file = request, weights_file
+        self.request, self.is_by_enable = request, is_by_enable
+        self.directory = directory
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -58,9 +66,8 @@ def uses_gpu(device_map: Any) -> bool:
     return wanted and torch.cuda.is_available()
 
 
-def plan(model: Any, checkpoint: Checkpoint, request: Request) -> list[Unit]:
-    """Reads no weights; `model` may be on the meta device."""
-    sources = find_sources(model, checkpoint, request.rounding)
+def plan_units(model: Any, plan: Plan, request: Request) -> list[Unit]:
+    sources = plan.sources
     if request.ranks > 1:
         sources = _parallel.cut_sources(model, sources, request.rank, request.ranks)
     return list(make_units(model, sources, request.fuse))
@@ -70,12 +77,17 @@ def plan(model: Any, checkpoint: Checkpoint, request: Request) -> list[Unit]:
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     checkpoint: Checkpoint
     sources: dict[str, list[Source]]  # by the module that they make
+    made_dense: dict[str, list[str]]  # the stored tensors of parameters that were quantized
+    stored_names: dict[str, list[str]]  # those of the parameters and buffers that were dense
+    converted: set[str]  # the ones among those that were split, joined or transposed
+    unused: list[str]
     request: Request
+    _conv1d: frozenset[str] = frozenset()  # the packed layers that replaced one
 
     @property
     def is_compileable(self) -> bool:
         # Transformers would capture a CUDA graph, and the host routes tokens to experts.
-        return all(len(sources) == 1 for sources in self.sources.values())
+        return all(sources[0].name == name for name, sources in self.sources.items())
 
     @property
     def is_trainable(self) -> bool:
@@ -99,25 +111,49 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         device_map: Any = None,
         **_keywords: Any,
     ) -> None:
-        files = [Path(file) for file in checkpoint_files or ()]
-        if not files or files[0].suffix != ".safetensors":
-            raise FormatError(f"bitkiln reads safetensors files, not {files[0] if files else None}")
-        self.request = self.quantization_config.request
-        self.checkpoint = Checkpoint(files[0] if len(files) == 1 else files[0].parent)
+        ours = self.quantization_config
+        self.request = ours.request
+        self.checkpoint = _model_files.open_weights(checkpoint_files or [], ours.directory)
         self._model, self._dtype = model, torch.get_default_dtype()
-        self._units = plan(model, self.checkpoint, self.request)
-        if self._units and uses_gpu(device_map):
-            self._check_for_kernels()
+        self._uses_gpu = uses_gpu(device_map)
+
+    def update_weight_conversions(self, conversions: list[Any], *_others: Any) -> list[Any]:
+        """Transformers calls this next, and only here shows how it will rename the tensors."""
+        if hasattr(self, "_model") and not hasattr(self, "_plan"):
+            self._prepare(self._model, conversions)
+        return conversions
+
+    def _prepare(self, model: Any, conversions: list[Any]) -> None:
+        rounding = self.request.rounding
+        plan = self._plan = make_plan(model, conversions, self.checkpoint, rounding, self._dtype)
+        self._units = plan_units(model, plan, self.request)
+        if self._units:
+            self._check_can_run()
         self.sources = {n: s for unit in self._units for n, s in unit.sources_by_module().items()}
+        self.made_dense = {
+            key: route.tensor_names() for route in plan.dense for key in route.shapes
+        }
+        self.stored_names = {r.key: [entry.key for entry in r.entries] for r in plan.ordinary}
+        self.converted = {route.key for route in plan.ordinary if route.converter is not None}
+        self.unused = plan.unused
+        self._conv1d = frozenset(source.name for source in plan.sources if source.is_transposed)
         for name, sources in self.sources.items():
             size = sum(source.estimated_bytes(self.checkpoint) for source in sources)
             model.set_submodule(name, Pending(model.get_submodule(name), size))
-            if model.all_tied_weights_keys.pop(f"{name}.weight", None):
-                for config in (model.config, model.config.get_text_config(decoder=True)):
-                    config.tie_word_embeddings = False
-        # Only here does Transformers show which weights it did not find.
+        _untie(model, {f"{name}.weight" for name in self.sources})
+        self._hiding = model._register_state_dict_hook(functools.partial(self._hide_dense))
+        # Transformers has no hooks for these two steps, so this one model gets its own, once.
+        move = model._move_missing_keys_from_meta_to_device
+        model._move_missing_keys_from_meta_to_device = functools.partial(self._fill_dense, move)
         adjust = model._adjust_missing_and_unexpected_keys
         model._adjust_missing_and_unexpected_keys = functools.partial(self._review_keys, adjust)
+
+    def _check_can_run(self) -> None:
+        usable = (torch.float16, torch.bfloat16, *([] if self._uses_gpu else [torch.float32]))
+        if self.quantization_config.is_by_enable and self._dtype not in usable:
+            raise Error(f"bitkiln's layers do not compute in {self._dtype} on this device")
+        if self._uses_gpu:
+            self._check_for_kernels()
 
     def _check_for_kernels(self) -> None:
         """Fails before any weight is read, if neither NVRTC nor the cache can serve this driver."""
@@ -125,37 +161,48 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         try:
             _machine.nvrtc_version(_machine.driver_version())
         except Error:
-            weight = self._units[0].outlines(self.checkpoint)[0]
-            layout = Layout.of(weight, "cuda", self.request.options)
+            weight, options = self._units[0].outlines(self.checkpoint, self.request.options)[0]
+            layout = Layout.of(weight, "cuda", options)
             routed = isinstance(self._units[0], ExpertsUnit)
             layout.prepare(self._dtype, usable_device("cuda"), routed)
+
+    def _hide_dense(self, _model: Any, state: dict[str, Any], *_others: Any) -> None:
+        """Keeps Transformers from loading codes into the parameters that _fill_dense() makes."""
+        for key in self.made_dense:
+            state.pop(key, None)
+
+    def _fill_dense(self, move: Any, missing: Any, device_map: Any, *others: Any) -> None:
+        model = self._model
+        del model._move_missing_keys_from_meta_to_device
+        self._hiding.remove()
+        move(missing, device_map, *others)
+        wide = "|".join(model._get_dtype_plan(self._dtype))
+        for route in self._plan.dense:
+            dtype = model.get_parameter_or_buffer(route.key).dtype
+            for key, value in route.values(
+                torch.float32 if wide and re.search(wide, route.key) else dtype
+            ).items():
+                device = get_device(device_map, key)
+                if device == "disk":
+                    raise Error(
+                        f"{key}: a quantized weight can be offloaded to 'cpu', but not to 'disk'"
+                    )
+                _set_tensor(model, key, value.to(device).contiguous())
 
     def _review_keys(self, adjust: Any, report: Any) -> None:
         model = self._model
         del model._adjust_missing_and_unexpected_keys
         adjust(report)
-        taken = {*self.sources, *(s.stored for sources in self.sources.values() for s in sources)}
-
-        def is_taken(key: str) -> bool:
-            return any(key[:end] in taken for end, letter in enumerate(key) if letter == ".")
-
-        report.unexpected_keys = {key for key in report.unexpected_keys if not is_taken(key)}
-        # A new head for another task is Transformers' to initialise, and to report.
-        essential = {id(parameter) for parameter in model.base_model.parameters()}
-        if (head := model.get_output_embeddings()) is not None:
-            essential.update(id(parameter) for parameter in head.parameters())
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        missing = sorted(key for key in report.missing_keys if id(parameters.get(key)) in essential)
-        if missing:
-            raise FormatError(
-                f"{self.checkpoint._path} has no weight, dense or in a format that bitkiln reads, "
-                f"for {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "")
-            )
+        report.unexpected_keys = set()  # the plan has accounted for every tensor
+        _accounting.check_missing(model, self.checkpoint, report.missing_keys)
 
     def _process_model_after_weight_loading(self, model: Any, **_keywords: Any) -> Any:
         units = self._units
-        del self._units, self._model
-        if not units:
+        _warn_of_dense(model, [*self.made_dense, *self._plan.left_dense])
+        del self._units, self._model, self._plan, self._hiding
+        if not units and not self.made_dense:
+            if self.request.rounding is not None:
+                raise Error(f"{model.name_or_path} has no linear layer that can be rounded")
             warnings.warn(
                 f"{model.name_or_path} is not quantized, so bitkiln runs none of it. "
                 "Pass quantize=dict(bits=4, group_size=128) to round its weights as they load.",
@@ -206,6 +253,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, module in model.named_modules():
             if isinstance(module, PackedExperts):
                 dense[name] = module.dense(dtype)
+            elif isinstance(module, Linear) and name in self._conv1d:
+                dense[name] = _dense_conv1d(module, dtype)
             elif isinstance(module, Linear):
                 dense[name] = _dense_linear(module, dtype)
         for name, module in dense.items():
@@ -213,6 +262,37 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         vars(model).pop("save_pretrained", None)
         uninstall(model)
         return model
+
+
+def _untie(model: Any, keys: set[str]) -> None:
+    ties = model.all_tied_weights_keys
+    undone = [target for target, source in ties.items() if keys & {target, source}]
+    for target in undone:
+        del ties[target]
+    # Where other ties remain, the flag still stands for them, and may scale the head's input too.
+    if undone and not ties:
+        for config in (model.config, model.config.get_text_config(decoder=True)):
+            config.tie_word_embeddings = False
+
+
+def _set_tensor(model: Any, key: str, value: torch.Tensor) -> None:
+    old = model.get_parameter_or_buffer(key)
+    new: Any = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+    new._is_hf_initialized = True
+    holder, _, leaf = key.rpartition(".")
+    setattr(model.get_submodule(holder), leaf, new)
+
+
+def _warn_of_dense(model: Any, keys: list[str]) -> None:
+    if not keys:
+        return
+    kinds = dict.fromkeys(re.sub(r"\.\d+(?=\.)", ".*", key).removesuffix(".weight") for key in keys)
+    size = sum(model.get_parameter_or_buffer(key).nbytes for key in keys)
+    warnings.warn(
+        f"{model.name_or_path}: no packed layer can stand for {', '.join(kinds)}, which keep their "
+        f"own code and get their exact dense weights: {size:,} bytes in all",
+        stacklevel=2,
+    )
 
 
 def _bring_inputs_to(module: nn.Module, device: torch.device) -> None:
@@ -226,4 +306,12 @@ def _dense_linear(layer: Linear, dtype: torch.dtype) -> nn.Linear:
     dense.weight = nn.Parameter(layer.dequantize(dtype))
     if layer.bias is not None:
         dense.bias = nn.Parameter(layer.bias.detach().to(dtype, copy=True))
+    return dense.train(layer.training)
+
+
+def _dense_conv1d(layer: Linear, dtype: torch.dtype) -> nn.Module:
+    linear = _dense_linear(layer, dtype)
+    with torch.device("meta"):
+        dense: nn.Module = Conv1D(layer.out_features, layer.in_features)
+    dense.weight, dense.bias = nn.Parameter(linear.weight.detach().T.contiguous()), linear.bias
     return dense.train(layer.training)

@@ -87,6 +87,6 @@ def _add_tensors(tensors: dict[str, torch.Tensor], quantizer: Quantizer, source:
         for leaf in ("weight", "bias") if source.has_bias else ("weight",):
             tensors[f"{source.target}.{leaf}"] = checkpoint._tensor(f"{source.stored}.{leaf}")
     else:
-        weight = source.weight(checkpoint)
+        weight = source.whole(checkpoint)
         for leaf, tensor in weight.as_gptq(source.rounding.bits, source.rounding.symmetric).items():
             tensors[f"{source.target}.{leaf}"] = tensor

@@ -5,21 +5,25 @@ from __future__ import annotations
 import abc
 import collections
 import dataclasses
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from bitkiln._checkpoint import Checkpoint
-from bitkiln._errors import FormatError
+from bitkiln._errors import Error, FormatError
 from bitkiln._experts import Experts
 from bitkiln._fusion import fuse
 from bitkiln._layout import Options
 from bitkiln._linear import Linear
 from bitkiln._weight import Weight
-from bitkiln.integrations.transformers._modules import PackedExperts
-from bitkiln.integrations.transformers._sources import EXPERT, Source
+from bitkiln.integrations.transformers._known_modules import ExpertsKind
+from bitkiln.integrations.transformers._modules import PackedExperts, PackedSortedExperts
+from bitkiln.integrations.transformers._reshaping import generalized
+from bitkiln.integrations.transformers._sources import EXPERT, Source, read_joined
 from bitkiln.integrations.transformers.generation import fusable_children
 
 
@@ -43,8 +47,15 @@ class Unit(abc.ABC):
         """Their replacements."""
 
     @abc.abstractmethod
-    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
+    def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
         """A weight of each layout that build() would pack, without reading any codes."""
+
+
+def _options_for(options: Options, names: Iterable[str]) -> Options:
+    """For one matrix with the outputs of these layers in turn."""
+    leaves = [name.rpartition(".")[2] for name in names]
+    is_gated = leaves in (["gate_proj", "up_proj"], ["gate_up_proj"])
+    return dataclasses.replace(options, gate_and_up=is_gated)
 
 
 class LinearUnit(Unit):
@@ -52,18 +63,30 @@ class LinearUnit(Unit):
         self.sources = sources
 
     def sources_by_module(self) -> dict[str, list[Source]]:
-        return {source.name: [source] for source in self.sources}
+        grouped: dict[str, list[Source]] = {}
+        for source in self.sources:
+            grouped.setdefault(source.name, []).append(source)
+        return grouped
 
     def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
-        weights = {source.name: source.read(checkpoint) for source in self.sources}
+        weights = {
+            n: read_joined(parts, checkpoint) for n, parts in self.sources_by_module().items()
+        }
         device, options, dtype, offload = vars(placement).values()
         if len(fused := Weight.fused_if_possible(list(weights.values()))) < len(weights):
+            options = _options_for(options, weights)
             return list(fuse(fused[0], weights, device, options, dtype, offload))
-        return [Linear._of(w, device, options, name, dtype, offload) for name, w in weights.items()]
+        return [
+            Linear._of(weight, device, _options_for(options, [name]), name, dtype, offload)
+            for name, weight in weights.items()
+        ]
 
-    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
-        weights = [source.read(checkpoint, without_codes=True) for source in self.sources]
-        return Weight.fused_if_possible(weights)
+    def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
+        layers = self.sources_by_module().items()
+        weights = {name: read_joined(parts, checkpoint, True) for name, parts in layers}
+        if len(fused := Weight.fused_if_possible(list(weights.values()))) < len(weights):
+            return [(fused[0], _options_for(options, weights))]
+        return [(weight, _options_for(options, [name])) for name, weight in weights.items()]
 
 
 class ExpertsUnit(Unit):
@@ -71,8 +94,11 @@ class ExpertsUnit(Unit):
         self.name, self.sources, self._original = name, sources, original
         self._by_name = {source.name: source for source in sources}
         self._count = len(original.down_proj)
-        is_joined = f"{name}.0.gate_up_proj" in self._by_name
-        self._inner_roles = ("gate_up_proj",) if is_joined else ("gate_proj", "up_proj")
+        self._kind = ExpertsKind.of_settings(original)
+        is_single = f"{name}.0.gate_up_proj" in self._by_name or not self._kind.has_gate
+        self._inner_roles = (self._kind.inner,) if is_single else ("gate_proj", "up_proj")
+        if len(self._by_name) < len(sources):
+            raise FormatError(f"the checkpoint has two weights for an expert of {name}")
         wanted = {
             f"{name}.{index}.{role}"
             for index in range(self._count)
@@ -92,17 +118,31 @@ class ExpertsUnit(Unit):
         device, options, dtype, offload = vars(placement).values()
 
         def stack(roles: tuple[str, ...]) -> Experts:
-            weights = (self._read(checkpoint, index, roles) for index in range(self._count))
+            def weights(without_codes: bool = False) -> Iterator[Weight]:
+                return (self._read(checkpoint, i, roles, without_codes) for i in range(self._count))
+
             name = f"{self.name}.{'+'.join(roles)}"
-            return Experts._of(weights, self._count, device, options, name, dtype, offload)
+            settings = self._count, device, self._options(options, roles), name, dtype, offload
+            try:
+                return Experts._of(weights(), *settings)
+            except Error:
+                # Experts of one format may differ in layout by chance. Any other fault comes again.
+                widest = functools.reduce(generalized, weights(without_codes=True))
+                return Experts._of((generalized(weight, widest) for weight in weights()), *settings)
 
         *inner, down = map(stack, self._roles_by_stack(checkpoint))
-        return [PackedExperts(self._original, inner, down, len(self._inner_roles) > 1)]
+        kind = PackedSortedExperts if self._kind.takes_sorted_rows else PackedExperts
+        return [kind(self._original, inner, down)]
 
-    def outlines(self, checkpoint: Checkpoint) -> list[Weight]:
+    def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
         return [
-            self._read(checkpoint, 0, roles, True) for roles in self._roles_by_stack(checkpoint)
+            (self._read(checkpoint, 0, roles, True), self._options(options, roles))
+            for roles in self._roles_by_stack(checkpoint)
         ]
+
+    def _options(self, options: Options, roles: tuple[str, ...]) -> Options:
+        alternates = roles == ("gate_up_proj",) and not self._kind.is_concatenated
+        return options if alternates else _options_for(options, roles)
 
     def _parts(
         self, checkpoint: Checkpoint, index: int, roles: tuple[str, ...], without_codes: bool
@@ -134,18 +174,20 @@ class ExpertsUnit(Unit):
 def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator[Unit]:
     modules = dict(model.named_modules())
     stacks: dict[str, list[Source]] = collections.defaultdict(list)
-    linears: dict[str, Source] = {}
+    linears: dict[str, list[Source]] = collections.defaultdict(list)
     for source in sources:
         if source.name not in modules and (expert := EXPERT.fullmatch(source.name)):
             stacks[expert["stack"]].append(source)
         else:
-            linears[source.name] = source
+            linears[source.name].append(source)
 
     for parent, block in modules.items() if should_fuse else ():
         names = [f"{parent}.{leaf}" for leaf in fusable_children(block)]
-        if names and all(name in linears for name in names):
-            yield LinearUnit([linears.pop(name) for name in names])
-    yield from (LinearUnit([source]) for source in linears.values())
+        # The last children may be dense, as Qwen3.5's two small ones often are.
+        names = list(itertools.takewhile(linears.__contains__, names))
+        if len(names) > 1:
+            yield LinearUnit([source for name in names for source in linears.pop(name)])
+    yield from (LinearUnit(parts) for parts in linears.values())
     yield from (ExpertsUnit(name, modules[name], members) for name, members in stacks.items())
 
 

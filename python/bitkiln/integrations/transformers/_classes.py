@@ -1,0 +1,35 @@
+"""Which class loads a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+
+# For a checkpoint whose class Transformers has under another name. The first that fits is taken.
+_AUTO_CLASSES = (
+    ("ForConditionalGeneration", "AutoModelForImageTextToText"),
+    ("ForConditionalGeneration", "AutoModelForSeq2SeqLM"),
+    ("ForMaskedLM", "AutoModelForMaskedLM"),
+    ("", "AutoModelForCausalLM"),
+    ("", "AutoModelForImageTextToText"),
+    ("", "AutoModelForSeq2SeqLM"),
+    ("", "AutoModelForMaskedLM"),
+)
+
+
+def model_class(config: Any, trust_remote_code: bool | None = None) -> Any:
+    """The class that saved the model. Remote code is for when it is asked for, or needed."""
+    remote = [key for key in getattr(config, "auto_map", None) or () if key.startswith("AutoModel")]
+    is_remote_config = not type(config).__module__.startswith("transformers.")
+    if not remote or not (trust_remote_code or is_remote_config):
+        saved = list(config.architectures or [""])
+        named = [getattr(transformers, name) for name in saved if hasattr(transformers, name)]
+        if named:
+            return named[0]
+        for ending, name in _AUTO_CLASSES:
+            classes = getattr(transformers, name)._model_mapping
+            if saved[0].endswith(ending) and type(config) in classes:
+                return classes[type(config)]
+    names = [name for _, name in _AUTO_CLASSES if name in remote] + remote
+    return getattr(transformers, names[0] if names else "AutoModelForCausalLM")

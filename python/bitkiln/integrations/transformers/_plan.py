@@ -1,0 +1,204 @@
+"""Decides what becomes of every tensor of a checkpoint, before any is loaded."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from bitkiln._checkpoint import Checkpoint
+from bitkiln._errors import Error, FormatError
+from bitkiln.integrations.transformers import _accounting
+from bitkiln.integrations.transformers._dense import DenseRoute
+from bitkiln.integrations.transformers._known_modules import linear_shape
+from bitkiln.integrations.transformers._matching import Matcher, Sources
+from bitkiln.integrations.transformers._request import Rounding
+from bitkiln.integrations.transformers._routes import Route, Router, list_entries
+from bitkiln.integrations.transformers._sources import Source
+from bitkiln.integrations.transformers._weight_readers import layers_with_read_weights
+
+# These formats say which axis has the inputs. The others store a matrix as the model has it.
+_ORIENTED_FORMATS = ("gptq", "awq", "exl", "qqq", "paroquant")
+
+
+@dataclasses.dataclass
+class Plan:
+    sources: list[Source]  # of the packed layers
+    dense: list[DenseRoute]  # quantized tensors for modules that keep their own code
+    left_dense: list[str]  # parameters that were to be rounded, but cannot be packed
+    ordinary: list[Route]  # dense tensors, which Transformers loads
+    unused: list[str]  # stored tensors that cannot change the result
+
+
+def make_plan(
+    model: Any,
+    conversions: list[Any],
+    checkpoint: Checkpoint,
+    rounding: Rounding | None,
+    dtype: torch.dtype,
+) -> Plan:
+    """Reads no codes; `model` is on the meta device."""
+    if rounding is not None and checkpoint.modules and not rounding.lm_head:
+        raise Error("the checkpoint is quantized already; quantize= can only add lm_head=True")
+    rounds_blocks = rounding is not None and not checkpoint.modules
+    rounded = checkpoint._layers_to_round(rounding.bits) if rounding and rounds_blocks else []
+    router, matcher = Router(model, conversions), Matcher(model, checkpoint, rounding)
+    routes: dict[str, Route] = {}
+    strays: list[Route] = []
+    for entry in list_entries(checkpoint, rounded):
+        route = matcher.route(entry, router)
+        if route.key not in router.state:
+            strays.append(route)
+        elif (first := routes.setdefault(route.key, route)) is not route:
+            if first.converter is None and not matcher.is_named_expert(route.entries[0]):
+                _accounting.check_duplicate(checkpoint, first, entry)
+            else:
+                first.entries += route.entries
+                first.patterns += route.patterns
+
+    wanted = {key: r for key, r in routes.items() if any(entry.modules for entry in r.entries)}
+    kept = _modules_to_keep(model, matcher, routes, dtype)
+    unturned = _conv1d_stored_as_is(matcher, wanted, checkpoint)
+    turned = {f"{name}.weight" for name in _conv1d_routes(matcher, wanted).keys() - unturned}
+    packed = _packed_routes(matcher, wanted, kept | unturned, checkpoint)
+    sources = [s for found in packed.values() for parts in found.values() for s in parts]
+    if rounding is not None and rounding.lm_head:
+        sources += _rounded_head(model, matcher, routes, rounding, sources)
+
+    refused = [route for key, route in wanted.items() if key not in packed]
+    dense = [
+        DenseRoute(route, model, checkpoint, route.key in turned)
+        for route in refused
+        if any(entry.is_quantized for entry in route.entries)
+    ]
+    left_dense = [route.key for route in refused if any(e.is_rounded for e in route.entries)]
+    if rounds_blocks:
+        taken = {key for found in packed.values() for key in found}
+        stacked = (
+            f"{n}.{leaf}" for n, k in matcher.stacks.items() for leaf in (k.inner, "down_proj")
+        )
+        left_dense += [key for key in stacked if key not in taken and key not in left_dense]
+    used = {
+        name for source in sources if not source.is_tied for name in source.tensor_names(checkpoint)
+    }
+    made_dense = {route.key for route in dense}
+    ordinary = [
+        route
+        for key, route in routes.items()
+        if key not in made_dense and not all(e.key in used or e.is_quantized for e in route.entries)
+    ]
+    replaced = {key.rpartition(".")[0] for found in packed.values() for key in found}
+    _accounting.check_ordinary(checkpoint, ordinary, router.state, replaced)
+    strays = [route for route in strays if route.entries[0].key not in used]
+    unused = _accounting.check_unused(model, checkpoint, strays)
+    return Plan(sources, dense, left_dense, ordinary, unused)
+
+
+def _modules_to_keep(
+    model: Any, matcher: Matcher, routes: dict[str, Route], dtype: torch.dtype
+) -> set[str]:
+    """Those that a packed layer cannot stand for in this model, whatever their class."""
+    kept = layers_with_read_weights(model)
+    uses = collections.Counter(map(id, matcher.modules.values()))
+    kept.update(name for name, module in matcher.modules.items() if uses[id(module)] > 1)
+    if wide := "|".join(model._get_dtype_plan(dtype)):  # a GPU's packed layers take 16 bits
+        kept.update(name for name in matcher.modules if re.search(wide, f"{name}.weight"))
+    for pair in model.all_tied_weights_keys.items():
+        # A tie can be undone only if the checkpoint has both weights.
+        if not all(key in routes and key.endswith(".weight") for key in pair):
+            kept.update(key.rpartition(".")[0] for key in pair)
+    return kept
+
+
+def _packed_routes(
+    matcher: Matcher, wanted: dict[str, Route], kept: set[str], checkpoint: Checkpoint
+) -> dict[str, Sources]:
+    packed: dict[str, Sources] = {}
+    for key, route in wanted.items():
+        is_router = not matcher.is_named_expert(route.entries[0]) and any(
+            checkpoint._is_router(entry.modules[0]) for entry in route.entries if entry.modules
+        )
+        found = None if is_router else matcher.sources(route)
+        if found and not any(target.rpartition(".")[0] in kept for target in found):
+            packed[key] = found
+    # A module of experts is replaced whole or not at all, and a route may feed two of them.
+    while True:
+        targets = {target for found in packed.values() for target in found}
+        partial = {
+            name
+            for name, kind in matcher.stacks.items()
+            if not {f"{name}.{kind.inner}", f"{name}.down_proj"} <= targets
+        }
+        spoilt = [
+            k for k, found in packed.items() if any(t.rpartition(".")[0] in partial for t in found)
+        ]
+        if not spoilt:
+            return packed
+        for key in spoilt:
+            del packed[key]
+
+
+def _conv1d_routes(matcher: Matcher, wanted: dict[str, Route]) -> dict[str, Route]:
+    return {
+        name: route
+        for key, route in wanted.items()
+        if isinstance(matcher.modules[name := key.rpartition(".")[0]], Conv1D)
+        and route.entries[0].is_quantized
+    }
+
+
+def _conv1d_stored_as_is(
+    matcher: Matcher, wanted: dict[str, Route], checkpoint: Checkpoint
+) -> set[str]:
+    """GPT-2's Conv1D has its weight as [K, N], and a quantizer may or may not have turned it.
+
+    One that did not has grouped the outputs, so its layers cannot be packed. The layers that are
+    not square tell for all.
+    """
+    routes = _conv1d_routes(matcher, wanted)
+    verdicts: set[bool] = set()
+    for name, route in routes.items():
+        summary = checkpoint._summary(route.entries[0].modules[0])
+        shape = tuple(matcher.modules[name].weight.shape)
+        if shape[0] != shape[1]:
+            verdicts.add((summary.out_features, summary.in_features) == shape)
+    if (
+        routes
+        and len(verdicts) != 1
+        and (verdicts or not summary.format.startswith(_ORIENTED_FORMATS))
+    ):
+        raise FormatError(
+            f"{min(routes)} is a Conv1D, and the checkpoint does not tell whether the quantized "
+            "weights of those are stored as [inputs, outputs] or the other way round"
+        )
+    return set(routes) if verdicts == {True} else set()
+
+
+def _rounded_head(
+    model: Any,
+    matcher: Matcher,
+    routes: dict[str, Route],
+    rounding: Rounding,
+    sources: list[Source],
+) -> list[Source]:
+    head = model.get_output_embeddings()
+    name = next((name for name, module in matcher.modules.items() if module is head), None)
+    if name is None:
+        raise Error(f"lm_head=True, but {type(model).__name__} has no output embeddings")
+    key, ties = f"{name}.weight", model.all_tied_weights_keys
+    if any(source.name == name for source in sources):
+        return []
+    shape = linear_shape(head)
+    is_needed = key in ties.values() or f"{name}.bias" in {*ties, *ties.values()}
+    is_needed |= key not in routes and getattr(head, "bias", None) is not None
+    if shape is None or is_needed or name in layers_with_read_weights(model):
+        raise Error(f"lm_head=True, but {type(model).__name__} needs the weight of {name} dense")
+    route = routes.get(key, routes.get(ties.get(key)))
+    if route is None or route.converter is not None or route.entries[0].is_quantized:
+        raise FormatError(f"the checkpoint has no dense weight for {name}")
+    stored = route.entries[0].key.removesuffix(".weight")
+    return [Source(name, stored, shape, head.bias is not None, rounding, is_tied=key not in routes)]
