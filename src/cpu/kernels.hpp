@@ -32,6 +32,9 @@ struct UnitTerms {
 
 // For each row r, channel c and unit u:
 //   sums[r][c] += (Σ operand[c] · x[r] − offsets[u][c] · terms.sum) · terms.scale · scales[u][c]
+// Only integer sums have offsets, since for them the subtraction is exact. In floats, the rounding
+// errors of a large entry would outlive it, so there each code loses its zero point as it is
+// decoded.
 // If `keeps_order`, an engine always adds in the same order: a row's bits do not depend on `rows`.
 struct SpanProduct {
   const std::byte* codes;
@@ -49,10 +52,19 @@ struct SpanProduct {
   float* sums;             // [rows][kPanel]
 
   // If MatrixFormat::rounds_to_int8, the tables belong to the decoder, and those above are
-  // constant. So too if the matrix is ragged, when the whole span counts as one unit above.
+  // constant. So too if the matrix is ragged, when the whole span counts as one unit above. See
+  // also SpanKernel::subtracts_zero_points.
   const float* inner_scales;
   const float* inner_offsets;
   const uint8_t* unit_in_block;  // [slots], if it is ragged
+};
+
+// What decides the decoder of a segment.
+struct CodeKind {
+  Element element;
+  int bits;
+  bool rounds_to_int8;
+  bool off_centre;  // integers whose zero point is not always the middle code
 };
 
 struct SpanKernel {
@@ -61,7 +73,10 @@ struct SpanKernel {
   float factor;
   int centre;
   int fused_rows;  // up to this many rows, codes are decoded in registers and not into a buffer
-  bool raises_weights = false;  // for codes that round: each operand is its weight plus 128
+  bool raises_weights = false;         // for codes that round: each operand is its weight plus 128
+  bool subtracts_zero_points = false;  // as it decodes, taking them from inner_offsets
+  bool repeats_zero_points =
+      false;  // each entry there is no float, but four bytes of the zero point
 };
 
 // One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.
@@ -77,7 +92,7 @@ struct Engine {
   const char* name;
   int depth;
   Splitting splitting;
-  SpanKernel (*kernel_for)(Element element, int bits, bool rounds_to_int8);
+  SpanKernel (*kernel_for)(const CodeKind& kind);
   // Narrows `count` entries, a multiple of kChunk, that the cells' type holds exactly.
   void (*encode)(const float* values, int count, uint32_t* cells);
   // For the benchmark: multiplies registers as fast as it can, and returns how many products.
@@ -95,7 +110,8 @@ struct SpanTables {
   const float* unit_factors;
   const std::byte* zero_points;  // or null
   bool narrow_zero_points;
-  int offset;  // added to each zero point
+  int offset;                // added to each zero point
+  bool repeats_zero_points;  // see SpanKernel; `offset` is then unused
 };
 
 // What follows the matrix for a run of channels. Each table may be null.

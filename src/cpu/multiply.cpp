@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/arithmetic.hpp"
 #include "cpu/steps.hpp"
@@ -107,23 +108,28 @@ class SpanMultiplier {
   void enter_segment(int index) {
     const MatrixFormat& format = layout_.format();
     const Segment& segment = format.segments[index];
+    const SpanKernel& kernel = method_.kernels[index];
     segment_ = index;
-    multiply_ = method_.kernels[index].multiply;
-    tables_.offset =
-        (format.has_zero_points ? 0 : segment.zero_point) - method_.kernels[index].centre;
+    multiply_ = kernel.multiply;
+    tables_.offset = (format.has_zero_points ? 0 : segment.zero_point) - kernel.centre;
+    tables_.repeats_zero_points = kernel.repeats_zero_points;
     const bool has_offsets = format.has_zero_points || tables_.offset != 0;
-    if (!format.has_zero_points && (has_offsets || format.rounds_to_int8)) {
-      std::fill_n(offsets_.data(), kSpan / segment.unit * kPanel,
-                  static_cast<float>(tables_.offset));
+    if (!format.has_zero_points) {
+      const int entries = kSpan / segment.unit * kPanel;
+      if (kernel.repeats_zero_points) {
+        std::memset(offsets_.data(), segment.zero_point, entries * sizeof(float));
+      } else if (has_offsets || format.rounds_to_int8) {
+        std::fill_n(offsets_.data(), entries, static_cast<float>(tables_.offset));
+      }
     }
-    product_.offsets = has_offsets ? offsets_.data() : nullptr;
     if (format.rounds_to_int8) {
-      product_.offsets = method_.kernels[index].raises_weights ? kConstant<128>.data() : nullptr;
+      product_.offsets = kernel.raises_weights ? kConstant<128>.data() : nullptr;
+    } else {
+      product_.offsets = has_offsets && !kernel.subtracts_zero_points ? offsets_.data() : nullptr;
     }
     product_.unit = segment.unit;
     product_.bits = segment.bits;
-    if (method_.engine->claim_registers != nullptr &&
-        product_.rows > method_.kernels[index].fused_rows) {
+    if (method_.engine->claim_registers != nullptr && product_.rows > kernel.fused_rows) {
       method_.engine->claim_registers(segment.unit);
       holds_registers_ = true;
     }

@@ -30,8 +30,11 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
   if (engine == nullptr) return std::nullopt;
   Method method{engine, {}};
   for (const Segment& segment : format.segments) {
+    const bool off_centre =
+        format.element == Element::kInteger &&
+        (format.has_zero_points || segment.zero_point != 1 << (segment.bits - 1));
     method.kernels.push_back(
-        engine->kernel_for(format.element, segment.bits, format.rounds_to_int8));
+        engine->kernel_for({format.element, segment.bits, format.rounds_to_int8, off_centre}));
     if (method.kernels.back().multiply == nullptr) return std::nullopt;
   }
   return method;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <random>
@@ -108,19 +109,70 @@ TEST_P(Integers, ExtremeRowsMeetExtremeScales) {
   }
 }
 
-// The output depends on the small entries alone, so any rounding of them would show.
-TEST_P(Integers, AnOutlierDoesNotDrownItsNeighbours) {
-  Weight weight = random_weight({128, 64});
-  auto* words = weight.codes.words.mutable_data<uint32_t>();
-  for (int64_t n = 0; n < 64; ++n) words[n * 16] = (words[n * 16] & ~15U) | 8;
-  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-    Tensor x = random_normal(dtype, {1, 128});
-    for (int64_t i = 0; i < 128; ++i) {
-      store_float(dtype, x.mutable_data(), i, i == 0 ? 60000 : x.float_at(i) / 256);
+// Gives every channel a weight of zero for this input.
+void silence_input(Weight& weight, int64_t column) {
+  const CodeRun& run = weight.codes.runs.front();
+  const int64_t group = weight.group_of.integer_at(column);
+  for (int64_t n = 0; n < weight.out_features; ++n) {
+    const int64_t zero_point = weight.zero_points
+                                   ? weight.zero_points.integer_at(n * weight.groups + group)
+                                   : run.zero_point;
+    uint32_t* words = weight.codes.words.mutable_data<uint32_t>() + n * weight.codes.words.dim(1);
+    for (int bit = 0; bit < run.bits; ++bit) {
+      const int64_t place = column * run.bits + bit;
+      words[place / 32] &= ~(1U << place % 32);
+      words[place / 32] |= static_cast<uint32_t>(zero_point >> bit & 1) << place % 32;
     }
-    EXPECT_LE(relative_error(pack(weight)(x), reference_multiply(weight, x, own_threads())),
-              tolerance(dtype));
   }
+}
+
+// The output depends on the small entries alone, so any rounding of them would show. Rows whose
+// entries are all multiples of 2^-9 fit the limbs beside an outlier, and others do not.
+void expect_outliers_vanish(Weight weight, cpu::Isa isa, const LayerOptions& options = {}) {
+  const int64_t columns = weight.in_features;
+  const int64_t outliers[] = {7, 8, columns - 3};
+  for (const int64_t column : outliers) silence_input(weight, column);
+  const CpuLayer layer(weight, isa, options);
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    for (const bool fits_limbs : {false, true}) {
+      Tensor x = random_normal(dtype, {19, columns});
+      for (int64_t i = 0; i < x.size(); ++i) {
+        const float small = fits_limbs ? std::round(x.float_at(i)) / 512 : x.float_at(i) / 1000;
+        const bool is_outlier = std::ranges::count(outliers, i % columns) > 0;
+        store_float(dtype, x.mutable_data(), i, is_outlier ? 10001 : small);
+      }
+      const Tensor expected = reference_multiply(weight, x, own_threads());
+      for (const int64_t rows : {1, 2, 3, 4, 5, 19}) {
+        ASSERT_LE(relative_error(layer(rows_of(x, 0, rows)), rows_of(expected, 0, rows)),
+                  tolerance(dtype))
+            << name_of(dtype) << ", " << layer.lowered().matrix.format.describe() << ", "
+            << layer.backend().explain(rows, dtype, 0);
+      }
+    }
+  }
+}
+
+TEST_P(Integers, AnOutlierDoesNotDrownItsNeighbours) {
+  for (int bits = 1; bits <= 8; ++bits) {
+    for (const int group_size : {16, 128}) {
+      expect_outliers_vanish(random_weight({288, 70, bits, group_size, false}), GetParam());
+    }
+    for (const int zero_point : {0, 1 << (bits - 1), (1 << bits) - 1}) {
+      Weight weight = random_weight({128, 16, bits});
+      weight.codes.runs[0].zero_point = zero_point;
+      expect_outliers_vanish(weight, GetParam());
+    }
+  }
+}
+
+TEST_P(Integers, NorDoesItInPermutedRaggedOrInvariantLayers) {
+  Weight weight = random_weight({288, 70, 4, 32, false, true});
+  expect_outliers_vanish(weight, GetParam());
+  expect_outliers_vanish(weight, GetParam(), {.batch_invariant = true});
+  weight = random_weight({288, 70, 4, 5, false, true});
+  weight.thinned = true;
+  ASSERT_TRUE(pack(weight).lowered().matrix.format.is_ragged());
+  expect_outliers_vanish(weight, GetParam());
 }
 
 // Channel n picks out entry n, whatever its size beside the others.

@@ -1,5 +1,6 @@
-// Dot products of bf16 pairs, for rows that are bf16 or split into it. Every code is exactly a bf16
-// too, and scales come after the sums, so nothing is rounded that the fp32 engine would keep.
+// Dot products of bf16 pairs, for rows that are bf16 or split into it. Every code, less any zero
+// point, is exactly a bf16 too, and scales come after the sums, so nothing is rounded that the fp32
+// engine would keep.
 #include "cpu/simd/engine.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
@@ -27,20 +28,28 @@ struct Bf16 {
   static constexpr int kTileRows = 6;
   static constexpr int fused_vectors(int /*rows*/) { return 4; }
 
-  // A register holds twice as many of these as of floats.
+  // A register holds twice as many of these as of floats. A difference from a zero point has one
+  // bit more than its code.
   template <class Codes>
-  static constexpr bool kLooksUp = 1 << Codes::kBits <= 2 * kLanes;
+  static constexpr bool kLooksUp = (Codes::kSubtracts ? 2 : 1) << Codes::kBits <= 2 * kLanes;
 
-  template <class Codes>
-  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot) {
+  template <class Codes, class... ZeroPoints>
+  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot,
+                                 ZeroPoints... zero_points) {
     const int byte = slot / 2 % 2;
     if constexpr (kLooksUp<Codes>) {
       const U32 even = lane_numbers() * 2;
       const U32 table = pair_of(Codes::value_of(even), Codes::value_of(even + 1));
-      return permute_halves(table, Codes::unmasked(codes, channel, slot, byte));
+      if constexpr (Codes::kSubtracts) {
+        return permute_halves(table,
+                              Codes::differences(codes, channel, slot, zero_points...) >> 8 * byte);
+      } else {
+        return permute_halves(table, Codes::unmasked(codes, channel, slot, byte));
+      }
     } else {
       const int first = slot / 4 * 4 + byte;
-      return pair_of(Codes::value(codes, channel, first), Codes::value(codes, channel, first + 2));
+      return pair_of(Codes::value(codes, channel, first, zero_points...),
+                     Codes::value(codes, channel, first + 2, zero_points...));
     }
   }
 
@@ -55,8 +64,8 @@ struct Bf16 {
   }
 };
 
-SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
-  return rounds_to_int8 ? SpanKernel{} : scalar_kernel<Bf16>(element, bits);
+SpanKernel kernel_for(const CodeKind& kind) {
+  return kind.rounds_to_int8 ? SpanKernel{} : kernel_without_offsets<Bf16>(kind);
 }
 
 void encode(const float* values, int count, uint32_t* cells) {

@@ -54,7 +54,7 @@ struct PendingSums {
     left = count;
     totals = product.sums + ptrdiff_t{row} * kPanel + channel;
     terms = product.terms + ptrdiff_t{row} * kSpanUnits + unit;
-    has_offsets = product.offsets != nullptr;
+    has_offsets = kTakesOffsets<Arithmetic> && product.offsets != nullptr;
     BITKILN_UNROLL
     for (int v = 0; v < 2; ++v) {
       const int entry = unit * kPanel + channel + v * kLanes;

@@ -17,6 +17,7 @@ struct Quads {
   static constexpr int kPeriod = kBits % 2 == 0 ? kChunk : 2 * kChunk;
   static constexpr int kChannelBytes = 4;
   static constexpr bool kRounds = false;
+  static constexpr bool kSubtracts = false;
 
   // The quad of `slot` from byte `first_byte` on, with other codes' bits above each of its own.
   BITKILN_INLINE static U32 unmasked(const std::byte* codes, int channel, int slot,
@@ -63,6 +64,49 @@ struct IntegerCodes : Quads<kBits> {
   }
 };
 
+// Integers with any other zero points, which each function takes in all four bytes of a lane. A
+// weight of zero becomes an operand of zero, and so adds no error, however large its input.
+template <int kBits>
+struct OffCentreCodes : Quads<kBits> {
+  static constexpr bool kSubtracts = true;
+  static constexpr int kCentre = 0;
+  static constexpr float kFactor = 0x1p-24F;
+
+  // A quad of code − zero point, as signed bytes.
+  BITKILN_INLINE static U32 differences(const std::byte* codes, int channel, int slot,
+                                        U32 zero_points) {
+    return as<U32>(as<Bytes>(Quads<kBits>::quad(codes, channel, slot)) - as<Bytes>(zero_points));
+  }
+
+  // From the low five bits of a difference, which are all that codes of up to four bits need.
+  BITKILN_INLINE static F32 value_of(U32 difference) {
+    return to_float(as<I32>(difference << 27) >> 3);
+  }
+
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot, U32 zero_points) {
+    return to_float(byte_on_top(differences(codes, channel, slot, zero_points), slot % 4));
+  }
+};
+
+// These differences do not fit a byte. A code in the lowest bits of the float 2^23 makes it
+// 2^23 + code, and the zero points come as such floats too.
+template <>
+struct OffCentreCodes<8> : Quads<8> {
+  static constexpr bool kSubtracts = true;
+  static constexpr int kCentre = -(1 << 23);
+  static constexpr float kFactor = 1;
+
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot, U32 zero_points) {
+    constexpr auto kExponent = __builtin_bit_cast(uint32_t, 0x1p23F);
+    const U32 all = quad(codes, channel, slot);
+    const auto byte = static_cast<uint32_t>(slot % 4);
+    if (byte == 3) return as<F32>(all >> 24 | kExponent) - as<F32>(zero_points);
+    const U32 picks = (lane_numbers() & 3) * 0x04000004 + (0x03808000 + byte);
+    const Bytes raised = shuffle(as<Bytes>((all & 0xFFFFFF) | kExponent), as<Bytes>(picks));
+    return as<F32>(raised) - as<F32>(zero_points);
+  }
+};
+
 // Twice each value is a small integer.
 struct E2M1Codes : Quads<4> {
   static constexpr int kCentre = 0;
@@ -93,6 +137,7 @@ struct ByteFloatCodes {
   static constexpr int kPeriod = kChunk;
   static constexpr int kChannelBytes = 2;
   static constexpr bool kRounds = false;
+  static constexpr bool kSubtracts = false;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = kElement == Element::kE4M3       ? 256
                                    : kElement == Element::kE4M3Fnuz ? 128
@@ -169,6 +214,16 @@ SpanKernel scalar_kernel(Element element, int bits) {
     default:
       return {};
   }
+}
+
+// The same for an engine whose sums are floats, from which no offset can be subtracted exactly.
+template <class Make>
+SpanKernel kernel_without_offsets(const CodeKind& kind) {
+  if (!kind.off_centre) return scalar_kernel<Make>(kind.element, kind.bits);
+  SpanKernel kernel = integer_kernel<Make, OffCentreCodes>(kind.bits);
+  kernel.subtracts_zero_points = true;
+  kernel.repeats_zero_points = kind.bits < 8;
+  return kernel;
 }
 
 }  // namespace bitkiln::cpu::BITKILN_ISA

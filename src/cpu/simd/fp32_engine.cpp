@@ -14,9 +14,10 @@ struct Fp32 {
   static constexpr int kTileRows = kRegisters * 3 / 4 / kTileVectors;
   static constexpr int fused_vectors(int rows) { return kRegisters == 32 || rows == 1 ? 4 : 2; }
 
-  template <class Codes>
-  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot) {
-    return as<U32>(Codes::value(codes, channel, slot));
+  template <class Codes, class... ZeroPoints>
+  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot,
+                                 ZeroPoints... zero_points) {
+    return as<U32>(Codes::value(codes, channel, slot, zero_points...));
   }
 
   template <class Codes>
@@ -57,8 +58,8 @@ void multiply_trellis(const SpanProduct& span) {
       });
 }
 
-SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
-  switch (element) {
+SpanKernel kernel_for(const CodeKind& kind) {
+  switch (kind.element) {
     case Element::kTrellis3Inst:
       return {multiply_trellis<Element::kTrellis3Inst>, 1, 0, 0};
     case Element::kTrellisMcg:
@@ -66,13 +67,13 @@ SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
     case Element::kTrellisMul1:
       return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 0};
     default:
-      return rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(bits)
-                            : scalar_kernel<Plain>(element, bits);
+      return kind.rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(kind.bits)
+                                 : kernel_without_offsets<Plain>(kind);
   }
 }
 
-SpanKernel ragged_kernel_for(Element element, int bits, bool /*rounds_to_int8*/) {
-  return scalar_kernel<Ragged<Fp32>>(element, bits);
+SpanKernel ragged_kernel_for(const CodeKind& kind) {
+  return scalar_kernel<Ragged<Fp32>>(kind.element, kind.bits);
 }
 
 void encode(const float* values, int count, uint32_t* cells) {

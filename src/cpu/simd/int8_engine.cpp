@@ -126,10 +126,10 @@ void multiply_rounded(const SpanProduct& shared) {
   multiply_span<Int8For<8>, Codes, kRoundedFusedRows>(product);
 }
 
-SpanKernel kernel_for(Element element, int bits, bool rounds_to_int8) {
-  if (element != Element::kInteger) return {};
-  if (!rounds_to_int8) return integer_kernel<Plain>(bits);
-  if (bits != 4) return {};
+SpanKernel kernel_for(const CodeKind& kind) {
+  if (kind.element != Element::kInteger) return {};
+  if (!kind.rounds_to_int8) return integer_kernel<Plain>(kind.bits);
+  if (kind.bits != 4) return {};
   return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};
 }
 

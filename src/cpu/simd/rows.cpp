@@ -219,14 +219,21 @@ void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
   widen_scales(tables, scales);
   if (tables.zero_points == nullptr) return;
   const StoredTable table{tables.zero_points, tables.units};
-  const U32 offset = splat(static_cast<uint32_t>(tables.offset));
-  if (tables.narrow_zero_points) {
-    fill_table(tables.units, offsets,
-               [=](ptrdiff_t u, int c) { return to_float(table.nibbles(u, c) + offset); });
+  const auto fill = [&](auto widened) {
+    if (tables.narrow_zero_points) {
+      fill_table(tables.units, offsets,
+                 [=](ptrdiff_t u, int c) { return widened(table.nibbles(u, c)); });
+    } else {
+      fill_table(tables.units, offsets,
+                 [=](ptrdiff_t u, int c) { return widened(load_bytes(table.at(u, c, 8))); });
+    }
+  };
+  if (tables.repeats_zero_points) {
+    const auto low_bytes = as<Bytes>((lane_numbers() & 3) * 4 * kEachByte);
+    fill([=](U32 zero_points) { return as<F32>(shuffle(as<Bytes>(zero_points), low_bytes)); });
   } else {
-    fill_table(tables.units, offsets, [=](ptrdiff_t u, int c) {
-      return to_float(load_bytes(table.at(u, c, 8)) + offset);
-    });
+    const U32 offset = splat(static_cast<uint32_t>(tables.offset));
+    fill([=](U32 zero_points) { return to_float(zero_points + offset); });
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernels.hpp"
 #include "cpu/simd/vector.hpp"
 
@@ -7,7 +9,7 @@
 // multiply cells:
 //   kDepth, kBatch        slots in a cell, and cells in one dot()
 //   Sum                   the type of a vector of sums
-//   cell<Codes>(codes, channel, slot)
+//   cell<Codes>(codes, channel, slot, zero_points...)   with zero points if Codes::kSubtracts
 //   rounded_cell<Codes>(codes, channel, slot, scales, offsets)   for codes that round
 //   dot(sum, cells, x)
 //   kTileRows, kTileVectors, fused_vectors(rows)   the register tiles
@@ -23,6 +25,9 @@ BITKILN_INLINE void add_unit(F32 sum, UnitTerms terms, F32 scale, F32 offset, fl
   if constexpr (kHasOffsets) sum = fnma(offset, splat(terms.sum), sum);
   store(total, fma(sum * terms.scale, scale, load<F32>(total)));
 }
+
+template <class Arithmetic>
+constexpr bool kTakesOffsets = std::is_same_v<typename Arithmetic::Sum, I32>;
 
 // With two *chains*, alternate cells have sums of their own.
 template <class Arithmetic, int kRows, int kVectors, int kChains = 1>
@@ -82,13 +87,20 @@ struct Tile {
     float* totals = product.sums + ptrdiff_t{row} * kPanel + channel;
     const UnitTerms* terms = product.terms + ptrdiff_t{row} * kSpanUnits + unit;
     const int entry = unit * kPanel + channel;
-    if (product.offsets != nullptr) {
+    if (kTakesOffsets<Arithmetic> && product.offsets != nullptr) {
       add_to<true>(totals, terms, product.scales + entry, product.offsets + entry);
     } else {
       add_to<false>(totals, terms, product.scales + entry, nullptr);
     }
   }
 };
+
+// The same pointer, which the compiler takes for another one for each `version`.
+template <class T>
+BITKILN_INLINE T* unrelated(T* pointer, int version) {
+  asm("" : "+r"(pointer) : "g"(version));
+  return pointer;
+}
 
 // The cells of one chunk, which starts kFirstSlot slots into the decoder's period.
 template <class Arithmetic, class Codes, int kFirstSlot>
@@ -103,6 +115,11 @@ struct PackedChunk {
     if constexpr (Codes::kRounds) {
       return Arithmetic::template rounded_cell<Codes>(period, channel, slot, inner_scales + channel,
                                                       inner_offsets + channel);
+    } else if constexpr (Codes::kSubtracts) {
+      // Each quad loads its operands anew. Keeping them would push sums out of AVX2's registers.
+      const int quad = slot / 4;
+      return Arithmetic::template cell<Codes>(unrelated(period, quad), channel, slot,
+                                              load<U32>(unrelated(inner_offsets, quad) + channel));
     } else {
       return Arithmetic::template cell<Codes>(period, channel, slot);
     }

@@ -64,8 +64,7 @@ struct Decoder {
       u32 value = unscaled_or_folded(4 * step + i, unit);
       if constexpr (kFormat.has_offsets) {
         static_assert(kScaling == Scaling::kWeights);
-        value = pair_fma<kType>(value, repeat_half(normalized_scales(unit), i % 2),
-                                repeat_half(normalized_offsets(unit), i % 2));
+        value = scaled_and_offset(value, unit, i % 2);
       } else if constexpr (kScalesWeights && kScaling == Scaling::kWeights) {
         value = Type::multiply(value, repeat_half(normalized_scales(unit), i % 2));
       }
@@ -103,11 +102,21 @@ struct Decoder {
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
   }
 
-  BITKILN_INLINE u32 normalized_offsets(int unit) const {
+  // An offset cancels most or all of code · scale, so neither may be rounded before they are added.
+  // That takes fp32 unless they are stored as kType.
+  BITKILN_INLINE u32 scaled_and_offset(u32 codes, int unit, int row) const {
     constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
-    constexpr float kLoss = 1 / kGain;
-    return pair_of<kType>(float_of_half<kStored>(record.zeros[unit], 0) * (normalizers[0] * kLoss),
-                          float_of_half<kStored>(record.zeros[unit], 1) * (normalizers[1] * kLoss));
+    const auto offset = [&](int of_row) {
+      return float_of_half<kStored>(record.zeros[unit], of_row) *
+             (normalizers[of_row] * (1 / kGain));
+    };
+    if constexpr (kStored == kType) {
+      return pair_fma<kType>(codes, repeat_half(normalized_scales(unit), row),
+                             repeat_half(pair_of<kType>(offset(0), offset(1)), row));
+    }
+    const float factor = scale(unit, row) * normalizers[row];
+    return pair_of<kType>(float_of_half<kType>(codes, 0) * factor + offset(row),
+                          float_of_half<kType>(codes, 1) * factor + offset(row));
   }
 
   BITKILN_INLINE u32 zero_points(int unit) const {
