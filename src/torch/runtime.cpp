@@ -203,6 +203,15 @@ TorchTensor TorchTensor::summed(int64_t axis) const {
   return take(stack[0]);
 }
 
+TorchTensor TorchTensor::with_infinities_replaced_by(const TorchTensor& other) const {
+  std::array mask{share()};
+  check(torch_call_dispatcher("aten::isinf", "", mask.data(), TORCH_ABI_VERSION),
+        "find infinities");
+  std::array stack{mask[0], other.share(), share()};
+  check(torch_call_dispatcher("aten::where", "self", stack.data(), TORCH_ABI_VERSION), "select");
+  return take(stack[0]);
+}
+
 TorchTensor TorchTensor::select_rows(std::span<const int64_t> rows) const {
   TorchTensor index = empty(std::array{std::ssize(rows)}, DType::kI64, {BITKILN_CPU, 0});
   std::copy(rows.begin(), rows.end(), static_cast<int64_t*>(index.data()));

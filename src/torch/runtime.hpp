@@ -53,6 +53,7 @@ class TorchTensor {
   // As torch computes them.
   TorchTensor times(const TorchTensor& other) const;
   TorchTensor summed(int64_t axis) const;
+  TorchTensor with_infinities_replaced_by(const TorchTensor& other) const;
   void copy_from(const TorchTensor& source) const;
 
   // A contiguous copy of these entries of the first dimension.

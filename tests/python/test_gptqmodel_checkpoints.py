@@ -73,6 +73,45 @@ def test_awq_gemv_fast(device, name):
     assert torch.equal(awq.gemv_fast_forward_decode(*arguments, *sizes), y)
 
 
+def prefill_and_decode(device, k, group_size, table_rows, dead_groups=0):
+    """Both of AWQ's fast products, of which only the second is told the group size."""
+    awq, live = operators("awq"), k // group_size - dead_groups
+    scales = torch.zeros(table_rows, 64)
+    scales[:live] = (torch.rand(live, 64) + 0.5) / 64
+    words = torch.randint(-(2**15), 2**15, (16, k), dtype=torch.int16)
+    tensors = torch.randn(1, 9, k).half(), words, scales.half(), -8 * scales.half()
+    arguments = [tensor.to(device) for tensor in tensors]
+    expected = awq.gemv_fast_forward_decode(*arguments, 9, 64, k, group_size)
+    return awq.gemm_fast_forward_prefill(*arguments), expected
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (128, 128, 8),
+        (256, 128, 8),
+        (1024, 128, 8),
+        (1024, 128, 8, 1),
+        (256, 64, 16),
+        (256, 32, 32),
+        (2048, 128, 16),
+        (2048, 256, 8),
+        (2048, 512, 8),
+        (2048, 2048, 8),
+        (4096, 256, 16),
+    ],
+    ids=str,
+)
+def test_awqs_prefill_finds_the_group_size(device, sizes):
+    assert torch.equal(*prefill_and_decode(device, *sizes))
+
+
+@pytest.mark.parametrize(("k", "group_size"), [(256, 256), (640, 160), (1024, 256), (1024, 1024)])
+def test_awqs_prefill_refuses_groups_that_could_be_of_128(device, k, group_size):
+    with pytest.raises(RuntimeError, match=f"{k} inputs may be {group_size} or 128"):
+        prefill_and_decode(device, k, group_size, 8)
+
+
 def test_awq_names_a_bad_argument():
     weight, awq = Integers("cpu", symmetric=False), operators("awq")
     x, (words, scales, zeros) = weight.inputs()[0], gemm_tensors(weight)
@@ -115,6 +154,17 @@ def test_exl3_multiplies_both_ways(device, name):
         exl3.hgemm(rotated, dense, y)
         exl3.had_r_128(y, y, None, scales[1], 0.5)
         assert_matches(y, tensors["y_reconstruct_path"])
+
+
+def test_exl3s_float32_result_may_exceed_float16(device):
+    tensors = captured(device, "exl3/exl3_b2_default")
+    x, expected = tensors["x"], tensors["y"].float()
+    gain = 2.0 ** (18 - int(expected.abs().max().log2()))
+    scales, bias = (tensors["suh"], tensors["svh"].float() * gain), expected[0] * gain / 4
+    y = torch.empty_like(expected)
+    run = operators("exllamav3").bc_linear_exl3_run
+    run(tensors["trellis"], *scales, 2, bias, False, False, x[:1], x, y)
+    assert_matches(y, expected * gain + bias)
 
 
 def tiles_of(exl3, packed, bits, codebook):

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <vector>
 
 #include "torch/gptqmodel/foreign_call.hpp"
 
@@ -63,16 +64,50 @@ struct Stored {
     return matrix;
   }
 
-  // The tables have a row for each group, and are padded to what 1024 inputs would need.
-  int64_t implied_group_size() const {
+  // The tables have a row for each group, and are padded with rows of zeros: to what 1024 inputs
+  // would need or, for groups of 128 and more, to a multiple of 8. Largest sizes come first.
+  std::vector<int64_t> group_sizes_that_fit() const {
     const int64_t columns = extent(words, 1, "kernel");
     const int64_t rows = extent(scales, 0, "scaling_factors");
-    for (const int64_t size : {128, 64, 32, 16}) {
-      if (columns % size == 0 && rows == round_up(columns, 1024) / size) return size;
+    std::vector<int64_t> sizes;
+    for (int64_t groups = 1; groups <= std::min(rows, columns / 16); ++groups) {
+      const int64_t size = columns / groups;
+      if (columns % (16 * groups) != 0) continue;
+      const bool fits_as_large = (size >= 128 || groups == 1) && rows == round_up(groups, kPerWord);
+      const bool fits_as_small = 128 % size == 0 && rows == round_up(columns, 1024) / size;
+      if (fits_as_large || fits_as_small) sizes.push_back(size);
     }
-    if (rows == kPerWord) return -1;
-    fail("scaling_factors is {}, which suits no group size of {} inputs", scales.describe(),
-         columns);
+    return sizes;
+  }
+
+  // Up to the last row of scales that is not all zeros. On a GPU, this waits for the stream.
+  int64_t rows_in_use() const {
+    const TorchTensor on_host = scales.copy_to({BITKILN_CPU, 0}).converted_to(DType::kF32);
+    const auto* values = static_cast<const float*>(on_host.data());
+    int64_t count = on_host.size();
+    while (count > 0 && values[count - 1] == 0) --count;
+    return count == 0 ? 0 : ceil_div(count, extent(scales, 1, "scaling_factors"));
+  }
+
+  int64_t implied_group_size() const {
+    const int64_t columns = extent(words, 1, "kernel");
+    std::vector<int64_t> sizes = group_sizes_that_fit();
+    if (sizes.size() > 1) {
+      const int64_t used = rows_in_use();
+      std::erase_if(sizes, [&](int64_t size) { return columns / size < used; });
+    }
+    if (sizes.empty()) {
+      fail("scaling_factors is {}, which suits no group size of {} inputs", scales.describe(),
+           columns);
+    }
+    // Rows of zeros are padding, unless they could be groups of 128, which the original assumes.
+    if (sizes.size() > 1 && sizes.back() <= 128) {
+      fail(
+          "scaling_factors, {}, ends in rows of zeros, so the group size of {} inputs may be {} or "
+          "{}; use gemv_fast_forward_decode, which is told the size",
+          scales.describe(), columns, sizes.front(), sizes.back());
+    }
+    return sizes.front();
   }
 };
 

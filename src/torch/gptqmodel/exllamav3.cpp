@@ -46,6 +46,32 @@ void reconstruct(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results
   matrix.expand(dense.data(), dense.dtype());
 }
 
+// torch multiplies a tensor on any device by one of these.
+TorchTensor scalar(float value) {
+  TorchTensor tensor = TorchTensor::empty({}, DType::kF32, {BITKILN_CPU, 0});
+  *static_cast<float*>(tensor.data()) = value;
+  return tensor;
+}
+
+// The kernels write x's type. Results that overflowed float16 are taken from a second product,
+// scaled down, since callers ask for float32 where they expect such results.
+void restore_overflows(Foreign& matrix, TorchTensor& x, const TorchTensor& svh,
+                       const TorchTensor& bias, const TorchTensor& y) {
+  constexpr float kHeadroom = 0x1p28F;  // takes float16's largest number to a normal one
+  const auto scaled_down = [&](const TorchTensor& vector) {
+    return vector ? vector.converted_to(DType::kF32).times(scalar(1 / kHeadroom)) : TorchTensor{};
+  };
+  TorchTensor small_svh = scaled_down(svh);
+  TorchTensor small_bias = scaled_down(bias);
+  cuda::ForeignProduct& product = matrix.product;
+  const int channels = product.matrix.channels;
+  product.output_scales = matrix.vector(small_svh, channels, ChannelOrder::kPlain, "svh");
+  if (bias) product.bias = matrix.vector(small_bias, channels, ChannelOrder::kPlain, "bias");
+  const TorchTensor small = TorchTensor::empty(y.shape(), DType::kF32, y.device());
+  matrix.multiply_into(x, "x", small, "y");
+  y.copy_from(y.with_infinities_replaced_by(small.times(scalar(kHeadroom))));
+}
+
 void bc_linear_exl3_run(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   auto [tiles, suh, svh, bias, scratch, x, y] =
       std::array{TorchTensor::take(stack[0]), TorchTensor::take(stack[1]),
@@ -64,6 +90,9 @@ void bc_linear_exl3_run(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*
   product.output_scales = matrix.vector(svh, channels, ChannelOrder::kPlain, "svh");
   if (bias) product.bias = matrix.vector(bias, channels, ChannelOrder::kPlain, "bias");
   matrix.multiply_into(x, "x", y, "y");
+  if (x.dtype() == DType::kF16 && y.dtype() != DType::kF16) {
+    restore_overflows(matrix, x, svh, bias, y);
+  }
 }
 
 // temp_edges has room for the costs too.
