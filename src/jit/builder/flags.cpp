@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "jit/builder/linker_inputs.hpp"
 #include "jit/builder/toolchain.hpp"
 #include "jit/builder/words.hpp"
 
@@ -42,14 +43,14 @@ std::optional<std::string> take_value(std::string_view option, const Words& word
   return word.substr(option.size() + (word[option.size()] == '=' ? 1 : 0));
 }
 
-// The word, with the contents of the files that it names, such as "@flags.txt" and
-// "-Wl,--version-script=exports.map".
+// The word, with the contents of the files that it names, such as "-specs=file" and
+// "-fprofile-use=file", which no tool lists among what it read.
 std::string with_named_files(const std::string& word) {
   if (starts_with_any(word, {"-D", "-U"})) return word;
   // A shared library is found again at each load, and may be huge.
   if (word.ends_with(".so") || word.find(".so.") != std::string::npos) return word;
   if (word.ends_with("=native")) return word + ":" + native_features();
-  if (word.ends_with(".a") || word.ends_with(".o")) {
+  if (counts_by_contents_alone(word)) {
     if (const auto contents = digest_file(word)) return *contents;
   }
   std::string described = word;
@@ -83,6 +84,7 @@ Flags::Flags(const std::string& name, const Words& words, const std::vector<Head
     if (!value) {
       flags_.push_back({words[i], {}});
       counted.push_back(with_named_files(words[i]));
+      has_hidden_flags_ |= starts_with_any(words[i], {"@", "-Wp,", "-Xpreprocessor"});
       continue;
     }
     const std::string word(option->name);
@@ -110,6 +112,9 @@ Flags::Flags(const std::string& name, const Words& words, const std::vector<Head
       search_path_.push_back(path);
     }
   }
+  if (const Words all = with_response_files(words); all.size() > words.size()) {
+    for (const std::string& word : all) counted.push_back(with_named_files(word));
+  }
   fingerprint_ = unambiguous(counted);
 }
 
@@ -123,28 +128,27 @@ Words Flags::render(const std::function<std::string(const fs::path&)>& spell) co
 }
 
 std::string link_fingerprint(const Words& ldflags) {
-  Words counted;
-  Words directories = split(environment("LIBRARY_PATH"), ":");
-  Words archives;
-  for (size_t i = 0; i < ldflags.size(); ++i) {
-    if (const auto directory = take_value("-L", ldflags, i)) {
-      directories.push_back(*directory);
-      counted.push_back("-L" + *directory);
-    } else if (const auto library = take_value("-l", ldflags, i)) {
-      archives.push_back(library->starts_with(':') ? library->substr(1) : "lib" + *library + ".a");
-      counted.push_back("-l" + *library);
-    } else {
-      counted.push_back(with_named_files(ldflags[i]));
-    }
-  }
-  for (const std::string& archive : archives) {
-    for (const std::string& directory : directories) {
-      if (const auto contents = digest_file(fs::path(directory) / archive)) {
-        counted.push_back(archive + ":" + *contents);
-      }
-    }
-  }
+  Words counted = with_response_files(ldflags);
+  std::ranges::transform(counted, counted.begin(), with_named_files);
   return unambiguous(counted);
+}
+
+bool counts_by_contents_alone(const std::string& flag) {
+  return (flag.ends_with(".a") || flag.ends_with(".o")) && !is_thin_archive(flag);
+}
+
+Words library_search_path(const Words& ldflags) {
+  Words words;
+  for (const std::string& flag : with_response_files(ldflags)) {
+    if (flag != "-Xlinker") append(words, split(flag, flag.starts_with("-Wl,") ? "," : ""));
+  }
+  Words directories = split(environment("LIBRARY_PATH"), ":");
+  for (size_t i = 0; i < words.size(); ++i) {
+    for (const std::string_view option : {"-L", "--library-path"}) {
+      if (auto directory = take_value(option, words, i)) directories.push_back(*directory);
+    }
+  }
+  return directories;
 }
 
 const HeaderSet* header_set_of(const fs::path& path, const std::vector<HeaderSet>& sets) {

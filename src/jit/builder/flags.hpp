@@ -29,6 +29,10 @@ class Flags {
 
   bool forces_include() const { return forces_include_; }
 
+  // Whether some flags are passed on unseen, as in "@file" and "-Wp,-Ia". They may force an include
+  // or add to the search path too.
+  bool has_hidden_flags() const { return has_hidden_flags_; }
+
  private:
   struct Flag {
     std::string word;
@@ -40,10 +44,19 @@ class Flags {
   Anchors anchors_;
   std::vector<fs::path> search_path_;
   bool forces_include_ = false;
+  bool has_hidden_flags_ = false;
 };
 
-// The linker's flags, with the contents of the files and static libraries that they name.
+// The linker's flags, with the contents of the files that they name. The libraries that it finds by
+// searching are known only after it has run.
 std::string link_fingerprint(const Words& ldflags);
+
+// Whether a fingerprint has only the contents of the object or archive that this flag is, so that
+// the file may move.
+bool counts_by_contents_alone(const std::string& flag);
+
+// The user's directories, in which a new library could hide one that the linker has read.
+Words library_search_path(const Words& ldflags);
 
 // The set that has `path` in one of its directories, or null. Compares spellings.
 const HeaderSet* header_set_of(const fs::path& path, const std::vector<HeaderSet>& sets);

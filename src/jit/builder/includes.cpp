@@ -1,6 +1,8 @@
 #include "jit/builder/includes.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <set>
 
 #include "jit/builder/words.hpp"
@@ -120,6 +122,15 @@ std::vector<Include> named_headers(std::string_view source) {
     }
   }
   return includes;
+}
+
+bool mentions_embedding(std::string_view source) {
+  // Macros build the directive from pieces of strings, and assemblers ignore its case.
+  std::string lowered(source);
+  for (char& c : lowered) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return std::ranges::any_of(
+      std::array{"incbin", "\".inc", ".include ", ".include\t", ".include\\"},
+      [&](const char* piece) { return lowered.find(piece) != std::string::npos; });
 }
 
 Words unstable_torch_headers(const fs::path& source, const std::vector<fs::path>& search_path) {

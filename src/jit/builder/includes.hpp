@@ -14,6 +14,9 @@ struct Include {
 // The headers that a file names in #include and __has_include, whatever its conditionals say.
 std::vector<Include> named_headers(std::string_view source);
 
+// Whether the text may have the assembler read a file, by .incbin or .include.
+bool mentions_embedding(std::string_view source);
+
 // The torch headers outside the stable ABI that the source or the user's headers name, sorted.
 Words unstable_torch_headers(const fs::path& source, const std::vector<fs::path>& search_path);
 

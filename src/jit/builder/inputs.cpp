@@ -6,6 +6,7 @@
 #include <set>
 
 #include "jit/builder/includes.hpp"
+#include "jit/builder/toolchain.hpp"
 #include "jit/builder/words.hpp"
 
 namespace bitkiln::jit {
@@ -87,7 +88,9 @@ bool was_changed_since(const fs::path& path, std::chrono::system_clock::time_poi
 }  // namespace
 
 Inputs::Inputs(std::vector<HeaderSet> header_sets, Notes compilers)
-    : header_sets_(std::move(header_sets)), versions_(std::move(compilers)) {
+    : header_sets_(std::move(header_sets)),
+      versions_(std::move(compilers)),
+      has_compiler_(!versions_.empty()) {
   for (HeaderSet& set : header_sets_) {
     versions_[set.name] = set.version;
     for (fs::path& directory : set.directories) directory = resolved(directory);
@@ -115,6 +118,7 @@ Notes Inputs::record(const Reading& reading) {
       add_names(path, set->directories, names);
     } else if (is_system_header(path, system_directories, reading.anchors)) {
       add_names(path, system_directories, names);
+      record_input(path, notes);
     } else {
       if (!file.starts_with('/')) notes["location @"] = fs::current_path();
       record_user_file(fs::absolute(file), reading, notes);
@@ -134,6 +138,30 @@ Notes Inputs::record(const Reading& reading) {
     }
   }
   return notes;
+}
+
+void Inputs::record_input(const fs::path& path, Notes& notes) {
+  // Any other name that begins with "@" is an anchor's.
+  notes["input " + (fs::path(".") / path).string()] = contents(path);
+  if (was_changed_since(path, start_)) {
+    fail<InputChanged>("{} changed during the build", path.string());
+  }
+}
+
+void Inputs::record_embedded(const fs::path& path, const Reading& reading, Notes& notes) {
+  // It was named in full, or found from the working directory, or in one of the search path.
+  record_input(path, notes);
+  std::set<std::string> names;
+  add_names(path, reading.search_path, names);
+  for (const std::string& name : names) {
+    notes["exists ./" + name] = existence(name);
+    for (const std::string& place : places_of(path, reading.anchors)) {
+      notes["file " + place] = contents(path);
+    }
+    for (const fs::path& directory : reading.search_path) {
+      record_existence(directory, name, reading.anchors, notes);
+    }
+  }
 }
 
 void Inputs::record_user_file(const fs::path& path, const Reading& reading, Notes& notes) {
@@ -175,6 +203,14 @@ std::optional<std::string> Inputs::first_change(const Notes& notes, const Anchor
     }
     const fs::path path = path_of(subject, anchors);
     if (kind == "file" && contents(path) != noted) return text("{} changed", path.string());
+    if (kind == "input" && contents(path) != noted &&
+        (has_compiler_ || contents(path) != kMissing)) {
+      return text("{} changed", path.string());
+    }
+    if (has_compiler_ && ((kind == "program" && digest_program(path) != noted) ||
+                          (kind == "variable" && environment(subject.c_str()) != noted))) {
+      return text("{} changed", subject);
+    }
     if (kind == "exists" && existence(path) != noted) {
       return text("{} {}", path.string(), noted == "no" ? "appeared" : "is gone");
     }
@@ -183,10 +219,21 @@ std::optional<std::string> Inputs::first_change(const Notes& notes, const Anchor
   return std::nullopt;
 }
 
+void record_absent_rivals(const fs::path& library, const Words& search_path, Notes& notes) {
+  for (const std::string& directory : search_path) {
+    for (const char* extension : {".a", ".so"}) {
+      const fs::path rival =
+          fs::path(".") / directory / library.filename().replace_extension(extension);
+      if (!is_present(rival)) notes["exists " + rival.string()] = "no";
+    }
+  }
+}
+
 void merge_inputs(const Notes& from, const std::string& old_anchor, const std::string& new_anchor,
                   Notes& to) {
   for (const auto& [note, value] : from) {
-    if (!starts_with_any(note, {"file ", "exists ", "location ", "version "})) continue;
+    if (!starts_with_any(note, {"file ", "exists ", "location ", "version ", "input ", "program "}))
+      continue;
     const size_t subject = note.find(' ') + 1;
     std::string renamed = note;
     if (below("@" + old_anchor, std::string_view(note).substr(subject))) {

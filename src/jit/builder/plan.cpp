@@ -14,7 +14,7 @@ constexpr const char* kNvcc = "nvcc";
 constexpr size_t kMaxNameLength = 200;
 
 // Changes when this code would make something else of the same request.
-constexpr const char* kBuilderRevision = "1";
+constexpr const char* kBuilderRevision = "2";
 
 void validate(const BuildRequest& request) {
   if (request.name.empty() || request.name.size() > kMaxNameLength ||
@@ -27,7 +27,9 @@ void validate(const BuildRequest& request) {
 
 // The user's flags, a standard if they name none, and then the header directories.
 Words complete(Words flags, const BuildRequest& request, const std::vector<fs::path>& libraries) {
-  if (!any_starts_with(flags, {"-std", "--std"})) flags.push_back("-std=" + request.host.standard);
+  if (!any_starts_with(with_response_files(flags), {"-std", "--std"})) {
+    flags.push_back("-std=" + request.host.standard);
+  }
   for (const fs::path& directory : request.include_paths) append(flags, {"-I", directory});
   for (const fs::path& directory : libraries) {
     // Naming the system's own directory again would break its #include_next.
@@ -51,7 +53,8 @@ Notes context_of(const BuildRequest& request) {
   context["the platform"] = platform();
   for (const char* variable :
        {"CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"}) {
-    if (!environment(variable).empty()) context[variable] = environment(variable);
+    const std::string value = environment(variable);
+    if (!value.empty()) context[variable] = join(with_response_files(split_quoted(value)));
   }
   return context;
 }

@@ -1,9 +1,11 @@
 #include "jit/builder/steps.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "jit/builder/compile_commands.hpp"
 #include "jit/builder/includes.hpp"
+#include "jit/builder/linker_inputs.hpp"
 #include "jit/builder/plain_paths.hpp"
 #include "jit/builder/words.hpp"
 
@@ -12,6 +14,7 @@ namespace {
 
 constexpr const char* kObject = "unit.o";
 constexpr const char* kDependencies = "unit.d";
+constexpr const char* kEmbedded = "embedded.d";
 constexpr const char* kPrefix = "prefix.h";
 constexpr const char* kPrecompiled = "prefix.h.gch";
 
@@ -67,7 +70,22 @@ fs::path library_file(const fs::path& files, const std::string& name) {
 }
 
 Steps::Steps(Plan& plan, Progress& progress)
-    : plan_(plan), progress_(progress), traits_(probe(plan.cxx->compiler, progress)) {}
+    : plan_(plan),
+      progress_(progress),
+      traits_(probe(plan.cxx->compiler, progress)),
+      cxx_search_path_(plan.cxx->flags.search_path()) {
+  if (!plan.cxx->flags.has_hidden_flags() && environment("CPATH").empty() &&
+      environment("CPLUS_INCLUDE_PATH").empty()) {
+    return;
+  }
+  for (const fs::path& directory : header_search_path(command_for(*plan.cxx, as_it_is), progress)) {
+    if (std::ranges::count(traits_.system_directories, directory) == 0 &&
+        std::ranges::count(cxx_search_path_, directory) == 0 &&
+        header_set_of(resolved(directory), plan.inputs->header_sets()) == nullptr) {
+      cxx_search_path_.push_back(directory);
+    }
+  }
+}
 
 Words Steps::command_for(const Language& language,
                          const std::function<std::string(const fs::path&)>& spell) const {
@@ -98,15 +116,24 @@ void Steps::check(const Outcome& outcome, const std::string& activity) const {
   if (!outcome.output.empty()) (plan_.request.verbose ? warn : log)(outcome.output);
 }
 
-Notes Steps::record(Words files, const Language& language, const Anchors& anchors) const {
-  Notes notes = plan_.inputs->record(
-      {std::move(files), anchors, language.flags.search_path(), traits_.system_directories});
+Reading Steps::reading_of(Words files, const Language& language, const Anchors& anchors) const {
+  return {std::move(files), anchors,
+          language.cuda ? language.flags.search_path() : cxx_search_path_,
+          traits_.system_directories};
+}
+
+Notes Steps::record(const Reading& reading, const Language& language) const {
+  Notes notes = plan_.inputs->record(reading);
   notes.insert(language.versions.begin(), language.versions.end());
+  for (const std::string& program : traits_.programs) {
+    notes["program " + program] = digest_program(program).value_or("");
+  }
   return notes;
 }
 
 bool Steps::can_precompile() const {
-  return (traits_.gcc || traits_.clang) && !plan_.cxx->flags.forces_include();
+  return (traits_.gcc || traits_.clang) && !plan_.cxx->flags.forces_include() &&
+         !plan_.cxx->flags.has_hidden_flags();
 }
 
 Notes Steps::precompile(const Words& headers, const Draft& draft) const {
@@ -127,24 +154,26 @@ Notes Steps::precompile(const Words& headers, const Draft& draft) const {
   Words files = files_read(draft, outcome, false);
   drop_below(draft.files(), files);
   drop_below("/dev", files);
-  return record(std::move(files), *plan_.cxx, plan_.cxx->flags.anchors());
+  return record(reading_of(std::move(files), *plan_.cxx, plan_.cxx->flags.anchors()), *plan_.cxx);
 }
 
-Words Steps::compile_cxx(const Unit& unit, const Words& extra, const Draft& draft) const {
+Words Steps::compile_cxx(const Unit& unit, const Words& extra, const fs::path& directory,
+                         const Draft& draft) const {
   Words words = command_for(*unit.language, as_it_is);
   append(words, macro_flags(plan_.request.host));
   append(words, extra);
   // Otherwise the way from an -isystem directory to a header is lost from the list.
   if (traits_.gcc) words.emplace_back("-fno-canonical-system-headers");
   append(words, {"-c", unit.source});
-  append(words, output_flags(draft.files() / kObject, draft.scratch()));
+  append(words, output_flags(directory / kObject, draft.scratch()));
   const Outcome outcome = execute(std::move(words), draft.scratch());
   check(outcome, "compiling " + unit.source.string());
-  require_output(draft.files() / kObject, outcome);
+  require_output(directory / kObject, outcome);
   return files_read(draft, outcome, false);
 }
 
-Words Steps::compile_cuda(const Unit& unit, const Draft& draft) const {
+Words Steps::compile_cuda(const Unit& unit, const Words& extra, const fs::path& directory,
+                          const Draft& draft) const {
   PlainPaths paths;
   Words words =
       command_for(*unit.language, [&](const fs::path& path) { return paths.spell(path); });
@@ -164,12 +193,20 @@ Words Steps::compile_cuda(const Unit& unit, const Draft& draft) const {
     }
     source = including(paths.spell(source), (elsewhere ? *elsewhere : draft).scratch());
   }
+  for (const std::string& flag : extra) {
+    // The only path in these flags is one in the scratch directory.
+    const size_t path = std::min(flag.find('/'), flag.size());
+    const fs::path file = flag.substr(path);
+    append(words,
+           {"-Xcompiler",
+            file.empty() ? flag : flag.substr(0, path) + (scratch / file.filename()).string()});
+  }
   append(words, {"-c", source});
-  append(words, output_flags(fs::path(paths.spell(draft.files())) / kObject, scratch));
+  append(words, output_flags(fs::path(paths.spell(directory)) / kObject, scratch));
   Outcome outcome = execute(std::move(words), scratch);
   outcome.output = paths.restore(outcome.output);
   check(outcome, "compiling " + unit.source.string());
-  require_output(draft.files() / kObject, outcome);
+  require_output(directory / kObject, outcome);
   Words files = files_read(draft, outcome, true);
   for (std::string& file : files) file = paths.restore(file);
   // Its list cuts a file's name short at a quote.
@@ -180,17 +217,48 @@ Words Steps::compile_cuda(const Unit& unit, const Draft& draft) const {
   return files;
 }
 
+bool Steps::may_embed_files(const Unit& unit, const Words& files) const {
+  const auto embeds = [&](const std::string& file) {
+    return header_set_of(file, plan_.inputs->header_sets()) == nullptr &&
+           mentions_embedding(read_file(file).value_or(""));
+  };
+  return mentions_embedding(unit.language->flags.fingerprint()) ||
+         std::ranges::any_of(files, embeds);
+}
+
+// Only GNU as lists the files of .incbin and .include. It does not run under clang or -flto, and
+// asking it defeats ccache, so this is a compile of its own, whose object is thrown away.
+Words Steps::embedded_files(const Unit& unit, const Draft& draft) const {
+  const fs::path list = draft.scratch() / kEmbedded;
+  Words extra = {"-fno-lto", "-g0", "-w", "-Xassembler", "--MD=" + list.string()};
+  if (traits_.clang) extra.emplace_back("-fno-integrated-as");
+  unit.language->cuda ? compile_cuda(unit, extra, draft.scratch(), draft)
+                      : compile_cxx(unit, extra, draft.scratch(), draft);
+  const std::optional<std::string> rule = read_file(list);
+  if (!rule) fail("the assembler did not list the files that {} embeds", unit.source.string());
+  // The rule's target is the object, whose path may have colons of its own.
+  const size_t colon = std::min(rule->find(".o:"), rule->size());
+  Words files = parse_dependencies(std::string_view(*rule).substr(colon), true);
+  // It also has the name of the source, and the compiler's temporary files.
+  drop_below(draft.scratch(), files);
+  std::erase_if(files, [&](const std::string& file) {
+    return !is_present(file) || file == unit.source.filename().native();
+  });
+  return files;
+}
+
 Notes Steps::compile(const Unit& unit, const Entry* precompiled, const Draft& draft) const {
   Words files;
   if (precompiled == nullptr) {
-    files = unit.language->cuda ? compile_cuda(unit, draft) : compile_cxx(unit, {}, draft);
+    files = unit.language->cuda ? compile_cuda(unit, {}, draft.files(), draft)
+                                : compile_cxx(unit, {}, draft.files(), draft);
   } else {
     const fs::path directory = precompiled->files();
     const Words extra = traits_.clang ? Words{"-include-pch", directory / kPrecompiled}
                                       : Words{"-include", directory / kPrefix, "-Winvalid-pch",
                                               "-Wno-error=invalid-pch"};
     try {
-      files = compile_cxx(unit, extra, draft);
+      files = compile_cxx(unit, extra, draft.files(), draft);
     } catch (const Error& error) {
       if (!blames_precompiled_header(error.what())) throw;
       warn(text("compiling without the precompiled header, which was refused: {}", error.what()));
@@ -200,10 +268,51 @@ Notes Steps::compile(const Unit& unit, const Entry* precompiled, const Draft& dr
     drop_below("/dev", files);
   }
   files.push_back(unit.source);
-  Notes notes = record(std::move(files), *unit.language, unit.anchors);
+  const Reading reading = reading_of(std::move(files), *unit.language, unit.anchors);
+  Notes notes = record(reading, *unit.language);
+  if (may_embed_files(unit, reading.files)) {
+    for (const std::string& file : embedded_files(unit, draft)) {
+      plan_.inputs->record_embedded(file, reading, notes);
+    }
+  }
   if (precompiled != nullptr) merge_inputs(precompiled->manifest.notes, "", "", notes);
   notes[kOwnerNote] = plan_.request.name;
   return notes;
+}
+
+// Returns the files that the linker read.
+Words Steps::run_linker(Words words, const Draft& draft) const {
+  const fs::path list = draft.scratch() / kDependencies;
+  append(words, {"-Wl,--trace,--trace", "-Xlinker", "--dependency-file=" + list.string()});
+  Outcome outcome = execute(words, draft.scratch());
+  if (!outcome.failure.empty() && outcome.output.find("--dependency-file") != std::string::npos) {
+    words.resize(words.size() - 2);  // binutils before 2.35 can only trace
+    outcome = execute(words, draft.scratch());
+  }
+  Words files = take_traced_files(outcome.output);
+  check(outcome, "linking " + plan_.request.name);
+  require_output(library_file(draft.files(), plan_.request.name), outcome);
+  append(files, listed_by_linker(read_file(list).value_or("")));
+  // Link-time optimisation has temporary objects.
+  drop_below(draft.scratch(), files);
+  std::erase_if(files, [](const std::string& file) { return !is_present(file); });
+  return files;
+}
+
+void Steps::record_linked(const Words& files, Notes& notes) const {
+  const Words& ldflags = plan_.request.ldflags;
+  const Words search_path = library_search_path(ldflags);
+  for (const std::string& file : std::set(files.begin(), files.end())) {
+    if (std::ranges::count(ldflags, file) > 0 && counts_by_contents_alone(file)) continue;
+    // A shared library is found again at each load.
+    if (!is_shared_library(file)) plan_.inputs->record_input(file, notes);
+    if (fs::path(file).filename().native().starts_with("lib")) {
+      record_absent_rivals(file, search_path, notes);
+    }
+  }
+  for (const char* variable : {"LIBRARY_PATH", "LD_RUN_PATH"}) {
+    notes[text("variable {}", variable)] = environment(variable);
+  }
 }
 
 Notes Steps::link(const std::vector<Entry>& objects, const Draft& draft) const {
@@ -235,9 +344,9 @@ Notes Steps::link(const std::vector<Entry>& objects, const Draft& draft) const {
                      "-lrt", "-lpthread"});
     }
   }
-  const Outcome outcome = execute(std::move(words), draft.scratch());
-  check(outcome, "linking " + request.name);
-  require_output(library, outcome);
+  Words files = run_linker(std::move(words), draft);
+  for (const Entry& object : objects) drop_below(object.files(), files);
+  record_linked(files, notes);
   write_file(draft.files() / "compile_commands.json", compile_commands_json(commands));
   return notes;
 }

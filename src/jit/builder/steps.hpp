@@ -25,13 +25,22 @@ class Steps {
                     const std::function<std::string(const fs::path&)>& spell) const;
   Outcome execute(Words words, const std::string& scratch) const;
   void check(const Outcome& outcome, const std::string& activity) const;
-  Words compile_cxx(const Unit& unit, const Words& extra, const Draft& draft) const;
-  Words compile_cuda(const Unit& unit, const Draft& draft) const;
-  Notes record(Words files, const Language& language, const Anchors& anchors) const;
+  // These return the files that the preprocessor read, and leave an object in `directory`.
+  Words compile_cxx(const Unit& unit, const Words& extra, const fs::path& directory,
+                    const Draft& draft) const;
+  Words compile_cuda(const Unit& unit, const Words& extra, const fs::path& directory,
+                     const Draft& draft) const;
+  bool may_embed_files(const Unit& unit, const Words& files) const;
+  Words embedded_files(const Unit& unit, const Draft& draft) const;
+  Words run_linker(Words words, const Draft& draft) const;
+  void record_linked(const Words& files, Notes& notes) const;
+  Reading reading_of(Words files, const Language& language, const Anchors& anchors) const;
+  Notes record(const Reading& reading, const Language& language) const;
 
   Plan& plan_;
   Progress& progress_;
   CompilerTraits traits_;
+  std::vector<fs::path> cxx_search_path_;  // the user's
 };
 
 // The library's file within its entry.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <set>
 
 #include "jit/builder/process.hpp"
 #include "jit/builder/words.hpp"
@@ -46,50 +47,60 @@ fs::path file_behind(const std::string& word) {
   return programs.front();
 }
 
-// The size and both ends of a program, where its build id and its section table are. Reading all
-// of nvcc would take ten times as long as the rest of a cache hit.
-std::optional<std::string> digest_program(const fs::path& path) {
-  constexpr uintmax_t kEndBytes = 32 << 10;
+// Adds the digest of each program that a wrapper script names, and so on through other scripts.
+void add_programs_behind(const fs::path& script, std::set<fs::path>& seen, Words& digests) {
+  constexpr uintmax_t kMostScriptBytes = 16 << 10;
   std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  if (error || size <= 2 * kEndBytes) return digest_file(path);
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string ends(2 * kEndBytes, '\0');
-  const auto tail = static_cast<off_t>(size - kEndBytes);
-  if (::pread(file.number(), ends.data(), kEndBytes, 0) < 0 ||
-      ::pread(file.number(), ends.data() + kEndBytes, kEndBytes, tail) < 0) {
-    return std::nullopt;
+  if (fs::file_size(script, error) > kMostScriptBytes) return;
+  const std::string source = read_file(script).value_or("");
+  if (!source.starts_with("#!")) return;
+  const Words words = split(source, " \t\r\n\"'`;&|()=");
+  for (const std::string& word : std::set(words.begin(), words.end())) {
+    // A script may have the name of the program that it wraps, so every one of that name counts.
+    for (const fs::path& named : programs_named(word)) {
+      const fs::path program = resolved(named);
+      if (!seen.insert(program).second) continue;
+      digests.push_back(digest_program(program).value_or(""));
+      add_programs_behind(program, seen, digests);
+    }
   }
-  return digest_fields({std::to_string(size), ends});
 }
 
 Compiler identify(Words command) {
   const std::vector<fs::path> programs = programs_named(command.front());
   if (programs.empty()) return {};
   Words parts;
-  for (const std::string& word : command) {
+  Words wrapped;
+  std::set<fs::path> seen;
+  for (const std::string& word : with_response_files(command)) {
     const fs::path file = resolved(file_behind(word));
     const auto contents = digest_program(file);
     parts.push_back(contents ? text("{} ({})", file.filename().string(), *contents) : word);
+    if (seen.insert(file).second) add_programs_behind(file, seen, wrapped);
   }
+  if (!wrapped.empty()) parts.push_back(text("around {}", digest(join(wrapped))));
   command.front() = programs.front();
   return {std::move(command), join(parts), ""};
 }
 
-// Splits at spaces outside quotes.
-Words command_words(const std::string& line) {
-  Words words(1);
-  char quote = 0;
-  for (const char c : line) {
-    if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
-      quote = quote == 0 ? c : '\0';
-    } else if (quote == 0 && (c == ' ' || c == '\t')) {
-      if (!words.back().empty()) words.emplace_back();
+// The lines of what the compiler says as it preprocesses nothing.
+Words verbose_report(Command command, const Progress& progress) {
+  command.variables["LC_ALL"] = "C";
+  append(command.words, {"-E", "-v", "-x", "c++", "/dev/null"});
+  return split(run(command, progress).output, "\n");
+}
+
+std::vector<fs::path> search_list_in(const Words& report) {
+  std::vector<fs::path> directories;
+  bool in_list = false;
+  for (const std::string& line : report) {
+    if (in_list && line.starts_with(" ")) {
+      directories.emplace_back(trimmed(line));
     } else {
-      words.back() += c;
+      in_list = line.starts_with("#include ") && line.ends_with(" search starts here:");
     }
   }
-  return words;
+  return directories;
 }
 
 // In torch's order.
@@ -154,6 +165,23 @@ std::string runtime_version(const std::vector<fs::path>& directories) {
 
 }  // namespace
 
+// The ends are where its build id and its section table are. Reading all
+// of nvcc would take ten times as long as the rest of a cache hit.
+std::optional<std::string> digest_program(const fs::path& path) {
+  constexpr uintmax_t kEndBytes = 32 << 10;
+  std::error_code error;
+  const uintmax_t size = fs::file_size(path, error);
+  if (error || size <= 2 * kEndBytes) return digest_file(path);
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string ends(2 * kEndBytes, '\0');
+  const auto tail = static_cast<off_t>(size - kEndBytes);
+  if (::pread(file.number(), ends.data(), kEndBytes, 0) < 0 ||
+      ::pread(file.number(), ends.data() + kEndBytes, kEndBytes, tail) < 0) {
+    return std::nullopt;
+  }
+  return digest_fields({std::to_string(size), ends});
+}
+
 const Words& Compiler::require() const {
   if (command.empty()) throw Error(why_missing);
   return command;
@@ -162,7 +190,8 @@ const Words& Compiler::require() const {
 Compiler find_host_compiler() {
   const std::string chosen(trimmed(environment("CXX")));
   if (!chosen.empty()) {
-    Compiler compiler = identify(is_program(chosen) ? Words{chosen} : command_words(chosen));
+    const Words words = is_program(chosen) ? Words{chosen} : split_quoted(chosen);
+    Compiler compiler = words.empty() ? Compiler() : identify(words);
     compiler.why_missing =
         text("cannot start the C++ compiler: CXX is '{}', not a program", chosen);
     return compiler;
@@ -196,20 +225,23 @@ int nvcc_version() {
 
 CompilerTraits probe(const Compiler& compiler, const Progress& progress) {
   // Directories that the variables add are the user's, not the system's.
-  Command command{compiler.require(), {{"LC_ALL", "C"}, {"CPATH", {}}, {"CPLUS_INCLUDE_PATH", {}}}};
-  append(command.words, {"-E", "-v", "-x", "c++", "/dev/null"});
+  const Words report =
+      verbose_report({compiler.require(), {{"CPATH", {}}, {"CPLUS_INCLUDE_PATH", {}}}}, progress);
   CompilerTraits traits;
-  bool in_search_list = false;
-  for (const std::string& line : split(run(command, progress).output, "\n")) {
+  traits.system_directories = search_list_in(report);
+  for (const std::string& line : report) {
     if (line.starts_with("gcc version ")) traits.gcc = true;
     if (line.find("clang version ") != std::string::npos) traits.clang = true;
-    if (in_search_list && line.starts_with(" ")) {
-      traits.system_directories.emplace_back(trimmed(line));
-    } else {
-      in_search_list = line.starts_with("#include <...> search");
+    if (!starts_with_any(line, {" /", " \"/"})) continue;
+    if (const std::string first = split_quoted(line).front(); is_program(first)) {
+      traits.programs.push_back(first);
     }
   }
   return traits;
+}
+
+std::vector<fs::path> header_search_path(const Words& command, const Progress& progress) {
+  return search_list_in(verbose_report({command, {}}, progress));
 }
 
 std::vector<fs::path> cuda_header_directories(const Host& host, const Words& required) {

@@ -28,8 +28,15 @@ struct CompilerTraits {
   bool gcc = false;
   bool clang = false;
   std::vector<fs::path> system_directories;
+  Words programs;  // that do the work, whatever stands before them
 };
 CompilerTraits probe(const Compiler& compiler, const Progress& progress);
+
+// Every directory in which a host compiler's command looks for headers.
+std::vector<fs::path> header_search_path(const Words& command, const Progress& progress);
+
+// Of a program's size and both its ends, or nothing if it cannot be read.
+std::optional<std::string> digest_program(const fs::path& path);
 
 // The toolkit's header directories, then the wheels' if the toolkit is absent or lacks one of the
 // `required` headers.

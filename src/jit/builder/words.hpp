@@ -10,6 +10,13 @@ namespace bitkiln::jit {
 // The non-empty pieces between any of the `separators`.
 Words split(std::string_view whole, std::string_view separators);
 
+// Splits at white space outside quotes. A backslash makes the next character text.
+Words split_quoted(std::string_view line);
+
+// The words, each followed by those of any response file that it names, at any depth. No tool
+// lists these files among what it read.
+Words with_response_files(const Words& words);
+
 std::string join(const Words& words, std::string_view separator = " ");
 
 std::string_view trimmed(std::string_view value);
