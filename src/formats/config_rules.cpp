@@ -10,6 +10,10 @@ namespace {
 
 constexpr size_t kMaxPatterns = 65536;
 constexpr size_t kMaxCompiledBytes = 32'000'000;
+// A step takes up to about 10 ns, so these are a fraction of a second and a few seconds.
+constexpr int64_t kMaxModuleSteps = 20'000'000;
+constexpr int64_t kMaxTotalSteps = 250'000'000;
+constexpr int64_t kSignaturesPerStep = 16;
 
 const Json* first_of(const Json& object, Keys keys) {
   for (const std::string_view key : keys) {
@@ -37,6 +41,45 @@ void ConfigRules::add_pattern(std::string_view source, const Shared& settings) {
     fail<FormatError>("its patterns are above the limits of {} in number and {} bytes compiled",
                       kMaxPatterns, kMaxCompiledBytes);
   }
+}
+
+const Settings* ConfigRules::find(std::string_view module) const {
+  const int64_t limit = std::min(steps_ + kMaxModuleSteps, kMaxTotalSteps);
+  const Signature signature = signature_of(module);
+  const auto check_limit = [&] {
+    if (steps_ <= limit) return;
+    fail<FormatError>(
+        "the config's {} patterns take too much work: at {}, they pass the limit of {} steps for "
+        "{}",
+        skipped_patterns.size() + patterns.size(), abridged(module),
+        limit == kMaxTotalSteps ? kMaxTotalSteps : kMaxModuleSteps,
+        limit == kMaxTotalSteps ? "all modules" : "one module");
+  };
+  const auto matches = [&](const Pattern& pattern) {
+    if (!pattern.may_match(signature)) return false;
+    check_limit();
+    return pattern.matches(module, steps_);
+  };
+  if (skipped_names.contains(module)) return nullptr;
+  steps_ += (std::ssize(skipped_patterns) + std::ssize(patterns)) / kSignaturesPerStep;
+  check_limit();
+  if (std::ranges::any_of(skipped_patterns, matches)) return nullptr;
+  if (const auto named = names.find(module); named != names.end()) return named->second.get();
+  for (const auto& [pattern, settings] : patterns) {
+    if (matches(pattern)) return settings.get();
+  }
+  return &otherwise;
+}
+
+Settings ConfigRules::settings_of(std::string_view module) const {
+  const std::scoped_lock lock(mutex_);
+  const auto known = found_.find(module);
+  const Settings* found = known == found_.end() ? find(module) : known->second;
+  if (!skipped_patterns.empty() || !patterns.empty()) found_.emplace(module, found);
+  if (found != nullptr) return *found;
+  Settings settings = otherwise;
+  settings.skipped = true;
+  return settings;
 }
 
 std::optional<std::string> word_at(const Json& object, Keys keys) {

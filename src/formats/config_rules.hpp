@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -34,8 +35,17 @@ struct ConfigRules {
   // Null settings leave the matching modules unquantized.
   void add_pattern(std::string_view source, const Shared& settings);
 
+  // Throws a FormatError once the patterns have taken too much work, over all modules together.
+  // Asking again about a module takes none.
+  Settings settings_of(std::string_view module) const;
+
  private:
+  const Settings* find(std::string_view module) const;  // null if the module is skipped
+
   size_t compiled_bytes_ = 0;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, const Settings*, std::less<>> found_;
+  mutable int64_t steps_ = 0;
 };
 
 // Fills in the rules from config_groups and ignore. `rules.otherwise` has the method.
