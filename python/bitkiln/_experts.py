@@ -8,7 +8,7 @@ import torch
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Layout, Options
 from bitkiln._linear import Linear
-from bitkiln._operators import DifferentiableExperts, experts, needs_gradient
+from bitkiln._operators import differentiable_experts, is_traced, traced_experts
 from bitkiln._packed import PackedModule
 from bitkiln._weight import Weight
 
@@ -122,14 +122,8 @@ class Experts(PackedModule):
             return torch.stack([weight.dequantize(dtype) for weight in self._weights()])
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, settled: bool) -> torch.Tensor:
-        y: torch.Tensor
-        if needs_gradient(x, self.bias):
-            y = DifferentiableExperts.apply(
-                x, ids, self._packed, self.bias, self._layout.id, settled
-            )
-        else:
-            y = experts(x, ids, self._packed.to(x.device), self.bias, self._layout.id, settled)
-        return y
+        multiply = traced_experts if is_traced() else differentiable_experts
+        return multiply(x, ids, self._packed, self.bias, self._layout.id, settled)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._count = len(state["weights"])

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _is_any_autocast_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Layout, Options
-from bitkiln._operators import DifferentiableLinear, linear, linear_untraced, needs_gradient
+from bitkiln._operators import differentiable_linear, is_traced, linear_untraced, traced_linear
 from bitkiln._packed import WAS_READ, PackedModule
 from bitkiln._placeholder import WeightPlaceholder
 from bitkiln._views import DeviceLike, usable_device
@@ -104,7 +105,11 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return self.forward(input)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._multiply(input, self._parameters["bias"])
+        try:
+            bias = self._parameters["bias"]
+        except KeyError:  # it is pruned or parametrized
+            bias = self.bias
+        return self._multiply(input, bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The exact dense [N, K] weight, transforms included, on the layer's device."""
@@ -178,6 +183,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
             or getattr(x, "requires_grad", True)
             or _is_any_autocast_enabled()
             or (bias is not None and bias.requires_grad)
+            or forward_ad._current_level >= 0
+            or _are_functorch_transforms_active()
+            or _is_tracing()
         ):
             return self._call_packed(self._run, x, bias)
         try:
@@ -187,9 +195,5 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return y
 
     def _run(self, x: torch.Tensor, bias: torch.Tensor | None, settled: bool) -> torch.Tensor:
-        y: torch.Tensor
-        if needs_gradient(x, bias):
-            y = DifferentiableLinear.apply(x, self._packed, bias, self._layout.id, settled)
-        else:
-            y = linear(x, self._packed.to(x.device), bias, self._layout.id, settled)
-        return y
+        multiply = traced_linear if is_traced() else differentiable_linear
+        return multiply(x, self._packed, bias, self._layout.id, settled)

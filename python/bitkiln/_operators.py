@@ -1,10 +1,12 @@
 """The torch operators, with their rules for shapes and gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from bitkiln._errors import Error
+from bitkiln._function_transforms import Map, backward_map, is_transforming, linear_map
 from bitkiln._layout import Layout
 from bitkiln._native import library, library_path
 
@@ -63,7 +65,15 @@ def _input_gradient_shape(
     return gradient.new_empty((*gradient.shape[:-1], Layout.with_id(int(layout)).in_features))
 
 
-class DifferentiableLinear(torch.autograd.Function):
+def _linear_maps(layout: int) -> tuple[Map, Map]:
+    """The product with the weight and with its transpose, as linear_map takes them."""
+    return (
+        lambda x, packed: linear(x, packed.to(x.device), None, layout, False),
+        lambda gradient, packed: input_gradient(gradient, packed.to(gradient.device), layout),
+    )
+
+
+class _DifferentiableLinear(torch.autograd.Function):
     """A rule on the operator itself would cost every call, even those that need no gradient."""
 
     @staticmethod
@@ -85,23 +95,11 @@ class DifferentiableLinear(torch.autograd.Function):
         for_x = for_bias = None
         if ctx.needs_input_grad[0]:
             (packed,) = ctx.saved_tensors
-            for_x = input_gradient(gradient, packed.to(gradient.device), ctx.layout)
+            apply, transpose = _linear_maps(ctx.layout)
+            for_x = backward_map(transpose, apply, gradient, packed)
         if ctx.needs_input_grad[2]:
             for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
         return for_x, None, for_bias, None, None
-
-
-def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, packed, ctx.layout = inputs
-    ctx.save_for_backward(packed)
-
-
-def _second_gradient(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (packed,) = ctx.saved_tensors
-    return DifferentiableLinear.apply(gradient, packed, None, ctx.layout, False), None, None
-
-
-input_gradient.register_autograd(_second_gradient, setup_context=_keep_weight)
 
 
 @torch.library.register_fake("bitkiln::experts")
@@ -136,7 +134,30 @@ def _routed_gradient_shape(
     return gradient.new_empty((*ids.shape, Layout.with_id(int(layout)).in_features))
 
 
-class DifferentiableExperts(torch.autograd.Function):
+def _routed_maps(layout: int) -> tuple[Map, Map]:
+    """The same for experts, on rows of [..., M, top_k, width]."""
+
+    def with_leading_dimensions(operator: Map) -> Map:
+        def run(rows: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+            if rows.ndim == 3:
+                return operator(rows, ids, packed)
+            repeated_ids = ids.expand(rows.shape[:-1]).flatten(0, -2)
+            result = operator(rows.flatten(0, -3), repeated_ids, packed)
+            return result.unflatten(0, rows.shape[:-2]).clone()  # autograd wants no view
+
+        return run
+
+    return (
+        with_leading_dimensions(
+            lambda x, ids, packed: experts(x, ids, packed.to(x.device), None, layout, False)
+        ),
+        with_leading_dimensions(
+            lambda gradient, ids, packed: _routed_gradient(gradient, ids, packed, layout)
+        ),
+    )
+
+
+class _DifferentiableExperts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -157,9 +178,81 @@ class DifferentiableExperts(torch.autograd.Function):
         ids, packed = ctx.saved_tensors
         for_x = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_x = _routed_gradient(gradient, ids, packed, ctx.layout)
+            apply, transpose = _routed_maps(ctx.layout)
+            for_x = backward_map(transpose, apply, gradient, ids, packed)
             for_x = for_x.sum(1) if ctx.rows_are_shared else for_x
         if ctx.needs_input_grad[3]:
             sums = gradient.new_zeros((len(packed) + 1, gradient.shape[-1]), dtype=torch.float32)
             for_bias = sums.index_add(0, ids.flatten() + 1, gradient.flatten(0, 1).float())[1:]
         return for_x, None, None, for_bias, None, None
+
+
+def _transformable_linear(
+    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: int
+) -> torch.Tensor:
+    y = linear_map(*_linear_maps(layout), x, packed)
+    return y if bias is None else (y + bias).to(y.dtype)
+
+
+def _transformable_experts(
+    x: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: int
+) -> torch.Tensor:
+    if ids.ndim != 2 or x.ndim not in (2, 3) or x.shape[:-1] != ids.shape[: x.ndim - 1]:
+        raise Error(
+            f"x is {list(x.shape)}, but must be [M, K] or [M, top_k, K] for expert ids of "
+            f"[M, top_k], which are {list(ids.shape)}"
+        )
+    rows = x if x.ndim == 3 else x[:, None].expand(*ids.shape, -1)
+    y = linear_map(*_routed_maps(layout), rows, ids, packed)
+    if bias is None:
+        return y
+    return (y + torch.where(ids[..., None] >= 0, bias[ids], 0)).to(y.dtype)
+
+
+def differentiable_linear(
+    x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: int, settled: bool
+) -> torch.Tensor:
+    """The operator, with whichever rules for derivatives this call needs."""
+    y: torch.Tensor
+    if is_transforming():
+        y = _transformable_linear(x, packed, bias, layout)
+    elif needs_gradient(x, bias):
+        y = _DifferentiableLinear.apply(x, packed, bias, layout, settled)
+    else:
+        y = linear(x, packed.to(x.device), bias, layout, settled)
+    return y
+
+
+def differentiable_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    packed: torch.Tensor,
+    bias: torch.Tensor | None,
+    layout: int,
+    settled: bool,
+) -> torch.Tensor:
+    y: torch.Tensor
+    if is_transforming():
+        y = _transformable_experts(x, ids, packed, bias, layout)
+    elif needs_gradient(x, bias):
+        y = _DifferentiableExperts.apply(x, ids, packed, bias, layout, settled)
+    else:
+        y = experts(x, ids, packed.to(x.device), bias, layout, settled)
+    return y
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def _as_operator(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    name = f"bitkiln::{function.__name__}"
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(name, "CompositeImplicitAutograd", function)
+    operator: Callable[..., torch.Tensor] = getattr(torch.ops.bitkiln, function.__name__).default
+    return operator
+
+
+# A traced graph keeps only operators, and may later be given inputs that need derivatives.
+traced_linear = _as_operator(differentiable_linear)
+traced_experts = _as_operator(differentiable_experts)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.compiler import is_compiling
 
 from bitkiln._errors import Error, FormatError, naming
 from bitkiln._layout import Layout, Options
+from bitkiln._placeholder import refusal
 from bitkiln._views import usable_device
 from bitkiln._weight import Weight
 
@@ -78,6 +80,18 @@ class PackedModule(nn.Module):
     def nbytes(self) -> int:
         """All that the module holds, packed."""
         return self._packed.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+    @property
+    def _weight_count(self) -> int:
+        """The parameters that a dense module would have in place of the packed tensor."""
+        return len(self._state_keys()) * self.out_features * self.in_features
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch.func.functional_call sets whatever keys a state has, and no call would read these.
+        if name == "weight" or name.startswith("quantized_weight"):
+            with naming(self._name):
+                raise refusal("replace")
+        super().__setattr__(name, value)
 
     # Making and moving.
 
@@ -151,7 +165,7 @@ class PackedModule(nn.Module):
         self, run: Callable[..., torch.Tensor], x: torch.Tensor, *rest: Any
     ) -> torch.Tensor:
         """run(x, *rest, settled), with x in autocast's type and any failure under this name."""
-        if is_compiling():
+        if is_compiling() or torch._C._is_tracing():
             resident = self._offloaded_from is None and not hasattr(self, "_hf_hook")
             return run(self._autocast(x), *rest, resident)
         self._follow_packed_tensor()
@@ -233,7 +247,7 @@ class PackedModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         if self._device.type == "meta":
             raise Error(f"{self._name}: a layer on the meta device has no weight to pickle")
-        return {
+        state = {
             "version": _PICKLE_VERSION,
             "weights": list(self._saved_weights().values()),
             "bias": self.bias,
@@ -242,7 +256,36 @@ class PackedModule(nn.Module):
             "name": self._name,
             "is_as_loaded": self._is_as_loaded,
             "training": self.training,
+            "additions": self._additions(),
         }
+        if (starting_process := get_spawning_popen()) is not None:
+            self._share_with(starting_process, state)
+        return state
+
+    def _additions(self) -> dict[str, Any]:
+        """The hooks, attributes, tensors and children that others have given the module."""
+        # Accelerate's hook replaces `forward`, for a placement that a pickle does not keep.
+        own = {"in_features", "out_features", "training", "bias", "_packed"}
+        own |= {"forward"} if hasattr(self, "_hf_hook") else set()
+        blank = vars(nn.Module())
+        additions = {}
+        for name, value in vars(self).items():
+            if name in ("_parameters", "_buffers"):
+                value = {key: tensor for key, tensor in value.items() if key not in own}
+            is_new = value != blank[name] if name in blank else not name.startswith("_")
+            if is_new and name not in own:
+                additions[name] = value
+        return additions
+
+    def _share_with(self, starting_process: Any, state: dict[str, Any]) -> None:
+        """torch hands each tensor to a spawned process as the descriptor of shared memory."""
+        weights = state["weights"]
+        state["weights"] = torch.cat(weights).split([len(saved) for saved in weights])
+        state["probe"] = state["probe"][:0].clone()  # an empty tensor takes no descriptor
+        if self._packed is not None and self._packed.is_cpu and self._packed.is_shared():
+            state["shared"] = self._layout.id, self._packed
+        # A descriptor closes with its tensor, and the process starts only after the pickling.
+        vars(starting_process).setdefault("bitkiln_states", []).append(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _PICKLE_VERSION:
@@ -254,6 +297,12 @@ class PackedModule(nn.Module):
         self._pack(map(Weight.from_saved, state["weights"]), usable_device(state["probe"].device))
         self.bias, self.training = state["bias"], state["training"]
         self._is_as_loaded = state["is_as_loaded"]
+        layout_id, shared = state.get("shared", (None, None))
+        if layout_id == self._layout.id:
+            self._packed = shared
+        for name, value in state.get("additions", {}).items():
+            is_table = name in ("_parameters", "_buffers")
+            vars(self)[name] = vars(self)[name] | value if is_table else value
 
     def __copy__(self: Self) -> Self:
         twin = type(self).__new__(type(self))

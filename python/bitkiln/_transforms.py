@@ -7,6 +7,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from bitkiln._errors import Error
+from bitkiln._function_transforms import is_transforming, linear_map
 from bitkiln._operators import needs_gradient
 
 _operators = torch.ops.bitkiln
@@ -56,7 +57,14 @@ def _linear_map(
     name: str, x: torch.Tensor, settings: tuple[Any, ...], transposed: bool
 ) -> torch.Tensor:
     y: torch.Tensor
-    if needs_gradient(x):
+    if is_transforming():
+        operator = getattr(_operators, name).default
+        y = linear_map(
+            lambda x: operator(x, *settings, transposed),
+            lambda x: operator(x, *settings, not transposed),
+            x,
+        )
+    elif needs_gradient(x):
         y = _DifferentiableMap.apply(name, x, settings, transposed)
     else:
         y = getattr(_operators, name).default(x, *settings, transposed)
@@ -64,6 +72,8 @@ def _linear_map(
 
 
 def _rotation(_name: str, *arguments: Any) -> torch.Tensor:
+    if is_transforming():
+        raise Error("forward-mode differentiation and torch.func's transforms are not supported")
     differentiable = needs_gradient(*(a for a in arguments if isinstance(a, torch.Tensor)))
     apply = _DifferentiableRotation.apply if differentiable else _operators.rotate.default
     y: torch.Tensor = apply(*arguments)
