@@ -143,7 +143,8 @@ def _routed_maps(layout: int) -> tuple[Map, Map]:
                 return operator(rows, ids, packed)
             repeated_ids = ids.expand(rows.shape[:-1]).flatten(0, -2)
             result = operator(rows.flatten(0, -3), repeated_ids, packed)
-            return result.unflatten(0, rows.shape[:-2]).clone()  # autograd wants no view
+            # A copy, since autograd wants no view.
+            return result.view(*rows.shape[:-1], result.shape[-1]).clone()
 
         return run
 

@@ -34,7 +34,7 @@ class WeightPlaceholder(torch.Tensor):
     ) -> WeightPlaceholder:
         # As a dense tensor it would be accepted by `other.data = ...`, and reading that crashes.
         placeholder = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device="meta", dispatch_device=True
+            cls, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True
         )
         placeholder._device = device
         placeholder._unswappable = weakref.ref(placeholder)  # torch.utils.swap_tensors checks this
@@ -60,7 +60,7 @@ class WeightPlaceholder(torch.Tensor):
         else:
             super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> WeightPlaceholder:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> WeightPlaceholder:
         if requires_grad:
             raise refusal("train")
         return self

@@ -154,7 +154,7 @@ void Inputs::record_embedded(const fs::path& path, const Reading& reading, Notes
   std::set<std::string> names;
   add_names(path, reading.search_path, names);
   for (const std::string& name : names) {
-    notes["exists ./" + name] = existence(name);
+    notes[text("exists ./{}", name)] = existence(name);
     for (const std::string& place : places_of(path, reading.anchors)) {
       notes["file " + place] = contents(path);
     }
