@@ -85,7 +85,7 @@ Compiler identify(Words command) {
 
 // The lines of what the compiler says as it preprocesses nothing.
 Words verbose_report(Command command, const Progress& progress) {
-  command.variables["LC_ALL"] = "C";
+  command.variables.emplace("LC_ALL", "C");
   append(command.words, {"-E", "-v", "-x", "c++", "/dev/null"});
   return split(run(command, progress).output, "\n");
 }
