@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from bitkiln._errors import Error
 from bitkiln._native import function
 from bitkiln._packed import PackedModule
 from bitkiln._views import dtype_code
@@ -62,7 +64,12 @@ def _plain_norm(module: Any, x: torch.Tensor) -> Any:
     weight = module.weight
     if (weight.dtype, weight.shape) != (x.dtype, x.shape[-1:]):
         return module(x)
-    return rms_norm(x, weight, module.variance_epsilon)
+    try:
+        return rms_norm(x, weight, module.variance_epsilon)
+    except Error as error:
+        # `bitkiln warm` does not compile this kernel, and a warmed cache must be enough.
+        warnings.warn(f"using torch's slower RMS norm, since {error}", stacklevel=1)
+        return functional.rms_norm(x, weight.shape, weight, module.variance_epsilon)
 
 
 def _one_query_attention(
