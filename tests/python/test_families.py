@@ -20,7 +20,7 @@ from generating import (
     graphs_anywhere,  # noqa: F401
     padded,
 )
-from models import placement, write_pair
+from models import placement, read_tensors, rewrite, write_pair
 
 SIZES = {
     "vocab_size": 96,
@@ -116,13 +116,26 @@ CASES = {
 }
 
 
+def store_experts_apart(directory, dense):
+    """As quantizers store them."""
+    tensors = {key: value for key, value in read_tensors(directory).items() if "experts" not in key}
+    for name, stack in dense.named_modules():
+        for index in range(stack.num_experts) if name.endswith("experts") else ():
+            matrices = *stack.gate_up_proj.data[index].chunk(2), stack.down_proj.data[index]
+            for role, matrix in zip(("gate", "up", "down"), matrices, strict=True):
+                tensors[f"{name}.{index}.{role}_proj.weight"] = matrix
+    rewrite(directory, tensors)
+
+
 def load(directory, config, device, auto=transformers.AutoModelForCausalLM, **keywords):
-    """A model with every vector random, and any router's choices far apart, rounded as it loads."""
+    """A model with every vector random, rounded as it loads."""
     dense = auto.from_config(config)
     for parameter in dense.parameters():
         if parameter.ndim == 1:
             parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
     dense.save_pretrained(directory)
+    if config.model_type == "qwen3_vl_moe":
+        store_experts_apart(directory, dense)
     settings = {"group_size": 32} | keywords.pop("quantize", {})
     return bitkiln.from_pretrained(directory, quantize=settings, **placement(device), **keywords)
 

@@ -91,8 +91,8 @@ class _Reader:
         self.rotary_types = sorted(set(self.config.layer_types)) if family.rotary_by_type else []
 
     def _refusal(self, module: nn.Module, predicate: str) -> Unserved:
-        name = next(name for name, each in self._model.named_modules() if each is module)
-        return Unserved(f"{name} {predicate}")
+        names = (name for name, each in self._model.named_modules() if each is module)
+        return Unserved(f"{next(names, type(module).__name__)} {predicate}")
 
     def _wrong_class(self, module: nn.Module) -> Unserved:
         kind = original_class(module)
@@ -275,10 +275,10 @@ class _Reader:
             raise self._refusal(module, "is not a stack of quantized experts")
         original = module.activation
         inputs, output = tuple(map(self.matrix, module.inner)), self.matrix(module.down)
+        if type(original).__module__ != self._source or "_apply_gate" in vars(original):
+            raise self._refusal(module, "has an activation that is not its family's")
         if not self._family.clamped_experts:
-            self.expect(original, "Experts", "act_fn")
             return native.Mlp(inputs, output, self._activation(original.act_fn))
-        self.expect(original, "Experts")
         # Gates and ups that the checkpoint stores apart are packed one after the other.
         alternates = not module._interleaves
         return native.Mlp(
