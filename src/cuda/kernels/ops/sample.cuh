@@ -52,9 +52,9 @@ class Scores {
     largest_ = score_of_key(best >> 32);
   }
 
-  BITKILN_INLINE u32 draw() const {
-    // Infinities and NaN have no probabilities.
-    if (call_.noise == nullptr || largest_ - largest_ != 0) return best_token_;
+  BITKILN_INLINE int draw() const {
+    if (call_.noise == nullptr) return best_token_;
+    if (largest_ - largest_ != 0) return -1;  // infinities and NaN have no probabilities
     const bool has_top_k = call_.top_k > 0 && call_.top_k < call_.vocabulary;
     u64 floor = place_of(has_top_k ? floor_of_top_k() : 1, 0);
     if (call_.top_p >= 1) return race(floor);
