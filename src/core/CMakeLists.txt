@@ -2,6 +2,7 @@ bitkiln_component(core
   SOURCES
     arrangement.cpp
     backend.cpp
+    cpuid.cpp
     dtype.cpp
     float_rows.cpp
     hadamard_matrices.cpp
@@ -14,6 +15,7 @@ bitkiln_component(core
     tensor.cpp
     text.cpp
     threads.cpp
+    usable_cpus.cpp
     weight.cpp
     weight_archive.cpp
     weight_ops_concat.cpp

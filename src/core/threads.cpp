@@ -1,12 +1,13 @@
 #include "core/threads.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <atomic>
 #include <exception>
 #include <system_error>
 #include <thread>
+
+#include "core/usable_cpus.hpp"
 
 namespace bitkiln {
 namespace {
@@ -18,12 +19,6 @@ class OneThread final : public Threads {
     for (int64_t i = 0; i < tasks; ++i) task(context, i);
   }
 };
-
-int usable_cpus() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
 
 // Returns the first value of `word` that is not `old`. Layers follow each other within
 // microseconds, less than a sleeping thread takes to wake, so it polls for a while first.

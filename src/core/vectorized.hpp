@@ -1,5 +1,7 @@
 #pragma once
 
+#include "core/cpuid.hpp"
+
 // For code outside the backends, whose results are the same on every instruction set.
 #if defined(__x86_64__)
 #define BITKILN_AVX2 gnu::target("avx2,f16c")
@@ -8,7 +10,7 @@
 namespace bitkiln {
 
 #ifdef BITKILN_AVX2
-inline bool has_avx2() { return __builtin_cpu_supports("avx2"); }
+inline bool has_avx2() { return x86_features().avx2; }
 
 template <class Body>
 [[BITKILN_AVX2, gnu::flatten]] void run_with_avx2(const Body& body) {

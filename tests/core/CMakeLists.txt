@@ -3,4 +3,5 @@ bitkiln_test(core
     dtype_test.cpp
     lowering_test.cpp
     threads_test.cpp
+    usable_cpus_test.cpp
   LIBRARIES bitkiln_core)

@@ -1,6 +1,6 @@
 bitkiln_test(cpu
   SOURCES backend_test.cpp cpu_layer.cpp formats_test.cpp integer_test.cpp operators_test.cpp
-          vectors_test.cpp
+          step_test.cpp vectors_test.cpp
   LIBRARIES bitkiln_cpu GTest::gmock)
 
 get_target_property(isas bitkiln_cpu BITKILN_ISAS)

@@ -46,11 +46,11 @@ def sampling(scores, **fields):
 
     def sample():
         before = scores.clone()
-        state.tokens.fill_(-1)
+        state.tokens.fill_(-7)
         step.run()
         assert torch.equal(scores.view(torch.int32), before.view(torch.int32))
         assert state.lengths.eq(SLOT).all()
-        assert state.tokens[:, :SLOT].eq(-1).all() and state.tokens[:, SLOT + 1 :].eq(-1).all()
+        assert state.tokens[:, :SLOT].eq(-7).all() and state.tokens[:, SLOT + 1 :].eq(-7).all()
         return state.tokens[:, SLOT].tolist()
 
     return sample
@@ -144,11 +144,12 @@ def test_equal_scores(device, filters):
 
 
 @pytest.mark.parametrize("score", [math.nan, math.inf, -math.inf])
-def test_scores_without_probabilities_still_give_a_token_of_the_vocabulary(device, score):
-    scores = random_scores(2, 1003).to(device)
+def test_scores_without_probabilities_give_no_token(device, score):
+    scores = random_scores(3, 1003).to(device)
     scores[0], scores[1, 7] = score, score
     noise = torch.empty_like(scores).exponential_()
-    assert all(0 <= token < 1003 for token in sampling(scores, noise=noise, **FILTERS["all"])())
+    tokens = sampling(scores, noise=noise, **FILTERS["all"])()
+    assert [token == -1 for token in tokens] == [True, score != -math.inf, False]
 
 
 @pytest.mark.parametrize("greedy", [True, False], ids=["greedy", "drawn"])

@@ -55,7 +55,7 @@ def _processor() -> str:
     return next(names, "an unnamed processor")
 
 
-def _let_threads_fall_asleep() -> None:
+def let_threads_fall_asleep() -> None:
     """Idle threads spin, which would slow the next library's. Some can be told never to stop."""
     for _ in range(25):
         before = time.process_time()
@@ -64,8 +64,8 @@ def _let_threads_fall_asleep() -> None:
             return
 
 
-def _measure_ceilings() -> Ceilings:
-    _let_threads_fall_asleep()
+def measure_ceilings() -> Ceilings:
+    let_threads_fall_asleep()
     return Ceilings(**json.loads(_ceilings(_uncached_bytes(), torch.get_num_threads())))
 
 
@@ -116,9 +116,9 @@ def _race(
     flush = (lambda: None) if streamed else torch.ones(_uncached_bytes() // 4).numpy().max
     seen = []
     for _ in range(_ROUNDS):
-        seen.append(_measure_ceilings())
+        seen.append(measure_ceilings())
         for team in teams:
-            _let_threads_fall_asleep()
+            let_threads_fall_asleep()
             for case in team:
                 case.take_turn(flush)
     ceilings = functools.reduce(Ceilings.or_higher, seen)

@@ -1,10 +1,13 @@
 #include "cpu/ops/executable.hpp"
 
+#include <algorithm>
+#include <climits>
 #include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "core/usable_cpus.hpp"
 #include "cpu/ops/operations.hpp"
 
 namespace bitkiln::cpu {
@@ -39,7 +42,10 @@ class CpuExecutable final : public ops::Executable {
   CpuExecutable(ops::Step step, Isa isa) : step_(std::move(step)), isa_(isa) {}
 
   void run(const Threads& threads, void* /*stream*/) override {
-    const int workers = threads.count();
+    // Waiting workers spin, so any beyond a container's quota would only use it up. torch's own
+    // count ignores that quota.
+    static const std::optional<int> quota = cpu_quota();
+    const int workers = std::min(threads.count(), quota.value_or(INT_MAX));
     if (!program_ || program_->workers != workers) {
       program_.emplace(step_, isa_, workers, add_operations);
     }

@@ -40,7 +40,7 @@ int64_t draw(const ElementKernels& kernels, const ops::Sampler& sampler,
   std::ranges::transform(raw_scores, scores.begin(),
                          [&](float score) { return score / sampler.temperature; });
   const float peak = kernels.largest(scores.data(), count);
-  if (!std::isfinite(peak)) return first_largest(kernels, raw_scores);
+  if (!std::isfinite(peak)) return -1;
 
   const bool has_top_k = sampler.top_k > 0 && sampler.top_k < count;
   const float least = has_top_k ? kth_largest(scores, sampler.top_k, odds.data()) : -kInfinity;
