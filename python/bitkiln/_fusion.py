@@ -42,7 +42,7 @@ class Group:
 
     def bias(self, only: FusedPart | None = None) -> torch.Tensor | None:
         """A new tensor with the parts' biases as they are now, or with just one of them."""
-        biases = [p._parameters["bias"] if only is None or p is only else None for p in self.parts]
+        biases = [p.bias if only is None or p is only else None for p in self.parts]
         present = [bias for bias in biases if bias is not None]
         if not present:
             return None
@@ -138,6 +138,23 @@ class FusedPart(Linear):
         return object.__new__, (Linear,), self.__getstate__()
 
 
+def empty_group(
+    shapes: Mapping[str, tuple[int, int]],
+    options: Options,
+    dtype: torch.dtype,
+    offload: torch.device | None = None,
+) -> Group:
+    """Parts of these names and shapes, which hold nothing yet."""
+    sizes = [outputs for outputs, _ in shapes.values()]
+    group = Group([FusedPart.__new__(FusedPart) for _ in shapes], sizes, options)
+    options = dataclasses.replace(options, gate_and_up=False)  # true of the whole alone
+    for index, (part, (name, shape)) in enumerate(zip(group.parts, shapes.items(), strict=True)):
+        part._start(options, name, dtype, offload)
+        part._group, part._index = group, index
+        part.out_features, part.in_features = shape
+    return group
+
+
 def fuse(
     whole: Weight,
     weights: Mapping[str, Weight],
@@ -147,13 +164,8 @@ def fuse(
     offload: bool,
 ) -> Iterator[FusedPart]:
     """A layer for each of the named `weights`, whose concatenation is `whole`."""
-    sizes = [weight.shape[0] for weight in weights.values()]
-    group = Group([FusedPart.__new__(FusedPart) for _ in weights], sizes, options)
-    options = dataclasses.replace(options, gate_and_up=False)  # true of the whole alone
-    for index, (part, (name, weight)) in enumerate(zip(group.parts, weights.items(), strict=True)):
-        part._start(options, name, dtype, device if offload else None)
-        part._group, part._index = group, index
-        part.out_features, part.in_features = weight.shape
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    group = empty_group(shapes, options, dtype, device if offload else None)
     group.parts[0]._pack([whole], device)
     for part, weight in zip(group.parts, weights.values(), strict=True):
         part._set_bias(weight.bias())

@@ -1,7 +1,9 @@
 import argparse
 import itertools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from tqdm import tqdm
 
@@ -38,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     from bitkiln._layout import Layout, Options
     from bitkiln.integrations.transformers._outlines import model_outlines
     from bitkiln.integrations.transformers._request import Request, Rounding
+    from bitkiln.integrations.transformers.generation import warm_decoder
 
     checkpoint = bitkiln.Checkpoint(_files.locate(arguments.model))
     settings = _model_flags.rounding(arguments, is_dense=not checkpoint.modules)
@@ -45,7 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
     options = Options(arguments.activations, arguments.batch_invariant)
     request = Request(options, arguments.fuse, rounding, ranks=arguments.tp)
     kinds, layouts = set(), set()
-    for weight, use in tqdm(model_outlines(checkpoint, request), "Reading layers", disable=None):
+    models: list[Any] = []
+    outlines = model_outlines(checkpoint, request, models)
+    for weight, use in tqdm(outlines, "Reading layers", disable=None):
         kinds.add((Layout.of(weight, "cuda", options), use.is_expert))
         layouts.add((Layout.of(weight, "cuda", use.options), use.is_expert))
     layouts |= kinds  # vLLM packs an MLP's gates and ups as it does any other outputs
@@ -61,6 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
         counts = list(tqdm(results, "Compiling", len(jobs), disable=None))
     finally:
         pool.shutdown(cancel_futures=True)
+    for model, dtype, arch in itertools.product(models, dtypes, architectures):
+        try:
+            counts.append(warm_decoder(model, getattr(torch, dtype), arch))
+        except bitkiln.Error as error:
+            # generate() does without the decoder for the same reason, and the layers are ready.
+            print(f"the native decoder is left out for {arch}: {error}", file=sys.stderr)
 
     compiled, cached = (sum(count[column] for count in counts) for column in range(2))
     report = {

@@ -3,20 +3,25 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._layout import Options
+from bitkiln._experts import Experts
+from bitkiln._fusion import empty_group
+from bitkiln._layout import Layout, Options
+from bitkiln._linear import Linear
 from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._classes import model_class
 from bitkiln.integrations.transformers._entry import read_config
+from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._plan import make_plan
 from bitkiln.integrations.transformers._quantizer import plan_units
 from bitkiln.integrations.transformers._request import Request
-from bitkiln.integrations.transformers._units import ExpertsUnit
+from bitkiln.integrations.transformers._units import ExpertsUnit, Unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +30,25 @@ class Use:
     is_expert: bool = False
 
 
-def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[tuple[Weight, Use]]:
-    """The weights of every rank. Those that are quantized already have zeros for codes."""
+def _meta_model(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's model on the meta device, as it would be without quantization."""
     path = Path(checkpoint._path)
-    directory = path if path.is_dir() else path.parent
+    config = read_config(str(path if path.is_dir() else path.parent), trust_remote_code=False)
+    chosen = model_class(config)
+    with torch.device("meta"):
+        model = chosen.from_config(config) if hasattr(chosen, "from_config") else chosen(config)
+    return model.eval()
+
+
+def model_outlines(
+    checkpoint: Checkpoint, request: Request, models: list[Any] | None = None
+) -> Iterator[tuple[Weight, Use]]:
+    """The weights of every rank. Those that are quantized already have zeros for codes.
+
+    For a lone rank, `models` then receives the model on the meta device, with a GPU's layouts.
+    """
     try:
-        config = read_config(str(directory), trust_remote_code=False)
+        model = _meta_model(checkpoint)
     except (Error, OSError):
         # Layers that are no model of Transformers can only be used one by one.
         if request.ranks > 1 or request.rounding is not None:
@@ -39,12 +57,50 @@ def model_outlines(checkpoint: Checkpoint, request: Request) -> Iterator[tuple[W
         for name in checkpoint.modules:
             yield checkpoint._read(name, without_codes=True), Use(request.options)
         return
-    chosen = model_class(config)
-    with torch.device("meta"):
-        model = chosen.from_config(config) if hasattr(chosen, "from_config") else chosen(config)
     conversions = get_model_conversion_mapping(model)
     plan = make_plan(model, conversions, checkpoint, request.rounding, torch.bfloat16)
+    is_wanted = models is not None and request.ranks == 1
     for rank in range(request.ranks):
         for unit in plan_units(model, plan, dataclasses.replace(request, rank=rank)):
-            for weight, options in unit.outlines(checkpoint, request.options):
+            outlines = unit.outlines(checkpoint, request.options)
+            for weight, options in outlines:
                 yield weight, Use(options, isinstance(unit, ExpertsUnit))
+            for name, module in _meta_modules(model, unit, outlines).items() if is_wanted else ():
+                model.set_submodule(name, module.eval())
+    if models is not None and is_wanted:
+        models.append(model)
+
+
+def _hold_outline(module: Any, weight: Weight, options: Options, *experts: int) -> None:
+    layout = Layout.of(weight, "cuda", options)
+    size = layout.expert_stride if experts else layout.nbytes
+    module._hold(layout, torch.empty(*experts, size, dtype=torch.uint8, device="meta"))
+    if weight.bias() is not None:
+        module._set_bias(torch.empty(*experts, module.out_features, device="meta"))
+
+
+def _meta_modules(model: Any, unit: Unit, outlines: list[tuple[Weight, Options]]) -> dict[str, Any]:
+    """What the unit would build, on the meta device."""
+    originals = {name: model.get_submodule(name) for name in unit.sources_by_module()}
+    if len(outlines) < len(originals):
+        ((whole, options),) = outlines
+        shapes = {name: tuple(module.weight.shape) for name, module in originals.items()}
+        parts = empty_group(shapes, options, torch.bfloat16).parts
+        _hold_outline(parts[0], whole, options)
+        return dict(zip(originals, parts, strict=True))
+
+    def packed(kind: Any, name: str, outline: tuple[Weight, Options], *experts: int) -> Any:
+        module = kind.__new__(kind)
+        module._start(outline[1], name, torch.bfloat16)
+        _hold_outline(module, *outline, *experts)
+        return module
+
+    if not isinstance(unit, ExpertsUnit):
+        return {n: packed(Linear, n, each) for n, each in zip(originals, outlines, strict=True)}
+    # PackedExperts reads what a stack holds from its name.
+    inner = unit._inner_roles if len(outlines) > 2 else ["+".join(unit._inner_roles)]
+    pairs = zip([*inner, "down_proj"], outlines, strict=True)
+    stacks = [packed(Experts, f"{unit.name}.{roles}", each, unit._count) for roles, each in pairs]
+    for stack in stacks:
+        stack._count = unit._count
+    return {unit.name: PackedExperts(originals[unit.name], stacks[:-1], stacks[-1])}

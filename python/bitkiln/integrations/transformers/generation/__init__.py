@@ -4,5 +4,6 @@ from bitkiln.integrations.transformers.generation._explain import explain
 from bitkiln.integrations.transformers.generation._fused_blocks import fusable_children
 from bitkiln.integrations.transformers.generation._generate import generate
 from bitkiln.integrations.transformers.generation._install import install, uninstall
+from bitkiln.integrations.transformers.generation._warm import warm_decoder
 
-__all__ = ["explain", "fusable_children", "generate", "install", "uninstall"]
+__all__ = ["explain", "fusable_children", "generate", "install", "uninstall", "warm_decoder"]

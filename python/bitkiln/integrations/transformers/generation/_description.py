@@ -125,7 +125,8 @@ class _Reader:
     def _packed(self, layer: Any, bias: torch.Tensor | None) -> native.Matrix:
         if layer._options.batch_invariant:
             raise Unserved("the layers are batch invariant, and the native decoder is not")
-        if layer._offloaded_from is not None or layer._layout.device_type != layer._device.type:
+        is_misplaced = layer._device.type not in (layer._layout.device_type, "meta")
+        if layer._offloaded_from is not None or is_misplaced:
             raise self._refusal(layer, "is offloaded")
         return native.Matrix(layer._packed.data, layer._layout.id, self._borrow(layer, bias))
 
@@ -160,7 +161,8 @@ class _Reader:
         scale = 1.0
         if type(module) is not nn.Embedding:
             self.expect(module, "ScaledWordEmbedding")
-            scale = module.embed_scale.to(module.weight.dtype).item()
+            factor = module.embed_scale.to(module.weight.dtype)
+            scale = module.scalar_embed_scale if factor.is_meta else factor.item()
         if module.max_norm is not None:
             raise self._refusal(module, "has a max_norm")
         return self._borrow(module, module.weight), scale

@@ -52,6 +52,8 @@ def _check_nothing_watches(model: Any) -> None:
             raise Unserved(f"{name or 'the model'} has a hook, or a forward of its own")
         if not is_known_class(original_class(module)):
             raise Unserved(f"{name or 'the model'} runs code that is not Transformers' own")
+    if model.device.type == "meta":
+        raise Unserved("the model is on the meta device")
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
         raise Unserved("the model is spread over several devices")
 

@@ -37,6 +37,11 @@ class Rotary:
             module.config.original_max_position_embeddings if recomputes else None
         )
 
+    @property
+    def widths(self) -> list[int]:
+        names = ("_".join((*arguments, "inv_freq")) for arguments in self._arguments)
+        return [2 * len(getattr(self._module, name)) for name in names]
+
     def rows(self, positions: torch.Tensor) -> list[torch.Tensor]:
         """[..., batch, count] -> for each table, float32 [batch, count, width]."""
         if self._family.rotary_axes == 3:
