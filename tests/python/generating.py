@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import bitkiln
-from bitkiln.integrations.transformers.generation import _generate
+from bitkiln.integrations.transformers.generation import _generate, _loop
 from bitkiln.integrations.transformers.generation._plan import record_of
 from layers import relative_error
 
@@ -14,8 +14,9 @@ EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
 
 @pytest.fixture
-def graphs_anywhere(monkeypatch):
-    """On a CPU, the step of fixed size then runs as it would be captured."""
+def as_on_a_gpu(monkeypatch):
+    """A CPU then runs a step ahead, and runs the step of fixed size that a GPU would capture."""
+    monkeypatch.setattr(_loop, "QUEUEING_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(_generate, "GRAPH_DEVICES", ("cpu", "cuda"))
 
 

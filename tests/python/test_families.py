@@ -13,11 +13,13 @@ from generating import (
     GRAPH,
     NATIVE,
     ORDINARY,
+    as_on_a_gpu,  # noqa: F401
     assert_as_transformers,
     assert_close,
     assert_continues,
+    following,
     generate,
-    graphs_anywhere,  # noqa: F401
+    ordinary,
     padded,
 )
 from models import placement, read_tensors, rewrite, write_pair
@@ -166,6 +168,17 @@ def test_layers_of_other_kinds(tmp_path, device, keywords):
     check(text_model(tmp_path, "qwen2", {}, device, **keywords), NATIVE)
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(("case", "way"), [("qwen3_5", NATIVE), ("lfm2", GRAPH)])
+def test_a_recurrent_state_stops_at_the_end_token(tmp_path, device, case, way):
+    model = text_model(tmp_path, *(CASES | OTHER_CASES)[case], device)
+    inputs = padded(device, (6,)) | {"max_new_tokens": 9, "return_dict_in_generate": True}
+    text = generate(model, way, **inputs, eos_token_id=None).sequences
+    inputs |= {"eos_token_id": int(text[0, 9]), "logits_processor": following(text)}
+    ours, theirs = generate(model, way, **inputs), ordinary(model, **inputs)
+    assert_continues(model, way, ours, theirs, inputs["attention_mask"])
+
+
 def test_gpt_oss(tmp_path, device):
     quantized, _ = write_pair(tmp_path, "gpt_oss", lambda *_: None, sliding_window=5)
     model = bitkiln.from_pretrained(quantized, **placement(device))
@@ -263,19 +276,19 @@ OTHER_CASES = {
 }
 
 
-@pytest.mark.usefixtures("graphs_anywhere")
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("case", OTHER_CASES)
 def test_another_family_runs_its_own_forward(tmp_path, device, case):
     check(text_model(tmp_path, *OTHER_CASES[case], device), GRAPH)
 
 
-@pytest.mark.usefixtures("graphs_anywhere")
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("case", ["mistral", "gemma2", "gemma3", "mixtral"])
 def test_batch_invariant_layers_run_in_the_models_own_forward(tmp_path, device, case):
     check(text_model(tmp_path, *CASES[case], device, batch_invariant=True), GRAPH)
 
 
-@pytest.mark.usefixtures("graphs_anywhere")
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_graph_cannot_follow_a_rotary_embedding_that_changes(tmp_path):
     model = text_model(tmp_path, *CASES["dynamic"], "cpu", batch_invariant=True)
     generate(model, ORDINARY, **padded("cpu"), max_new_tokens=2)

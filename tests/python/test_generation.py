@@ -20,19 +20,19 @@ from generating import (
     GRAPH,
     NATIVE,
     ORDINARY,
+    as_on_a_gpu,  # noqa: F401
     assert_as_transformers,
     assert_close,
     assert_continues,
     cache_of,
     generate,
-    graphs_anywhere,  # noqa: F401
     ordinary,
     padded,
 )
 from layers import assert_matches
 from models import PROMPT, load_dense, placement, write_pair, write_tokenizer
 
-pytestmark = pytest.mark.usefixtures("graphs_anywhere")
+pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 CACHE = "cache" if hasattr(transformers.generation.GenerateDecoderOnlyOutput, "cache") else None
 CACHE = CACHE or "past_key_values"
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,13 +65,32 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def capture(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
-    """Runs nothing and, unlike torch.cuda.graph, neither waits nor empties torch's cache."""
-    graph = torch.cuda.CUDAGraph()
-    with RANDOM_NUMBERS_LOCK, torch.cuda.stream(_capturing_stream(device)):
-        graph.capture_begin(capture_error_mode="thread_local")
+def capture(
+    work: Callable[[], None], device: torch.device, retired: torch.cuda.CUDAGraph | None
+) -> torch.cuda.CUDAGraph:
+    """Runs nothing and, unlike torch.cuda.graph, neither waits nor empties torch's cache.
+
+    The new graph reuses the memory of a `retired` one, which torch would otherwise keep reserved.
+    """
+    graph, pool = torch.cuda.CUDAGraph(), None if retired is None else retired.pool()
+    with RANDOM_NUMBERS_LOCK, torch.cuda.stream(_capturing_stream(device)), _no_collection():
+        # This makes tensors for the generator, which later captures write in any mode.
+        with torch.inference_mode(False):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             work()
         finally:
             graph.capture_end()
     return graph
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The destructor of some unrelated object might call CUDA in a way that ends the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

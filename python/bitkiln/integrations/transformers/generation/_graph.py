@@ -62,7 +62,10 @@ class GraphPlan:
             raise Unserved("the config's layer_types disagree with its model")
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
         self.obstacle: str | None = None  # what a rehearsal has found
-        self.spare: list[FixedStep] = []  # at most one, from an earlier call
+        self.is_rehearsed = False
+        # From the latest call: its step, if that is worth keeping, and its graph. A list, so that
+        # only one thread can take them.
+        self.spare: list[tuple[FixedStep | None, torch.cuda.CUDAGraph | None]] = []
 
 
 class _FixedLayer(DynamicLayer):  # type: ignore[misc]
@@ -179,7 +182,9 @@ class GraphEngine(Engine):
         self._model, self._plan, self._choice = model, plan, choice
         self._compiles = request.config.compile_config is not None
         self._step: FixedStep | None = None
-        self._eager_runs = 0
+        # Whether this thread has run the step's shapes, and so loaded all that they need.
+        self._is_warm = False
+        self._retired: torch.cuda.CUDAGraph | None = None
         self._make_room_for_tokens(self._capacity())
 
     def _capacity(self) -> int:
@@ -213,7 +218,7 @@ class GraphEngine(Engine):
         cache, capacity = request.cache, self._capacity()
         if self._step is not None:
             self._step.store(cache, seen)
-            self._step = None
+            self._retired, self._step = self._step.graph or self._retired, None
         positions = request.positions[..., -1:].to(self.device)
         positions = positions + (self.length - request.prompt_slots)
 
@@ -221,7 +226,6 @@ class GraphEngine(Engine):
         if step is None:
             step = FixedStep(self._plan, self._kept, cache, capacity, self._model.dtype)
             step.positions, step.scores = torch.empty_like(positions), self.scores
-            self._eager_runs = min(self._eager_runs, 1)
         self.scores = step.scores
         self._make_room_for_tokens(step.capacity)
         step.positions.copy_(positions)
@@ -237,35 +241,39 @@ class GraphEngine(Engine):
 
     def _take_spare(self, capacity: int, positions: torch.Tensor) -> FixedStep | None:
         try:
-            step = self._plan.spare.pop()
+            step, graph = self._plan.spare.pop()
         except IndexError:
             return None
-        fits = (
-            capacity <= step.capacity <= max(2 * capacity, 4 * CAPACITY_GRAIN)
+        if (
+            step is not None
+            and not self._compiles
+            and capacity <= step.capacity <= max(2 * capacity, 4 * CAPACITY_GRAIN)
             and (step.kept, len(step.tokens)) == (self._kept, self._request.batch)
             and step.positions.shape == positions.shape
-        )
-        return step if fits and not self._compiles else None
+        ):
+            return step
+        self._retired = self._retired or graph
+        return None
 
     def advance(self) -> None:
         if self._step is None or self.length >= self._step.capacity:
-            self._step = self._next_step()
-        step, keyword = self._step, self._request.cache_keyword
+            self._step, self._is_warm = self._next_step(), False
+        step, plan, keyword = self._step, self._plan, self._request.cache_keyword
         step.tokens.copy_(self._tokens[:, self.length - 1 : self.length])
-        if step.graph is None and self._eager_runs == 0:
+        if not plan.is_rehearsed:
             with Rehearsal() as rehearsal:
                 step.run(self._twin, keyword)
-            self._eager_runs += 1
             if rehearsal.obstacle is not None:
-                self._plan.obstacle = f"the model's forward {rehearsal.obstacle}"
+                plan.obstacle = f"the model's forward {rehearsal.obstacle}"
+            plan.is_rehearsed, self._is_warm = True, not self._compiles
             return
-        # Every kernel must have been compiled and loaded before the capture.
-        is_ready = self._eager_runs > int(self._compiles) and self._plan.obstacle is None
-        if step.graph is None and is_ready and self.device.type == "cuda":
-            step.graph = capture(lambda: step.run(self._forward, keyword), self.device)
+        can_capture = self._is_warm and plan.obstacle is None and self.device.type == "cuda"
+        if step.graph is None and can_capture:
+            work = functools.partial(step.run, self._forward, keyword)
+            step.graph, self._retired = capture(work, self.device, self._retired), None
         if step.graph is None:
             step.run(self._forward, keyword)
-            self._eager_runs += 1
+            self._is_warm = True
         else:
             step.graph.replay()
 
@@ -275,8 +283,8 @@ class GraphEngine(Engine):
             return
         if self._request.returns_cache:
             step.store(self._request.cache, self.length - 1)
-        # Recurrent layers keep their state in the caller's cache, so their graph serves no other.
-        if RECURRENT_STATE not in self._kept and step.nbytes <= _MAX_KEPT_BYTES:
-            if self.device.type == "cuda":
-                torch.cuda.current_stream(self.device).synchronize()  # the next may use another
-            self._plan.spare[:] = [step]
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # the next call may use another
+        # Recurrent layers keep their state in the caller's cache, so their step serves no other.
+        is_kept = RECURRENT_STATE not in self._kept and step.nbytes <= _MAX_KEPT_BYTES
+        self._plan.spare[:] = [(step if is_kept else None, step.graph or self._retired)]

@@ -17,6 +17,8 @@ from bitkiln.integrations.transformers.generation._choice import Choice
 from bitkiln.integrations.transformers.generation._engine import Engine
 from bitkiln.integrations.transformers.generation._request import Request
 
+# Where a step is only queued, and the host is free while it runs.
+QUEUEING_DEVICES = ("cuda",)
 # The host decides these from the tokens alone.
 _HOST_CRITERIA = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
 
@@ -46,7 +48,7 @@ class _Readback:
 
 
 def run(engine: Engine, request: Request, choice: Choice, criteria: Any, streamer: Any) -> Any:
-    callers_device, on_gpu = request.input_ids.device, engine.device.type == "cuda"
+    callers_device, is_queued = request.input_ids.device, engine.device.type in QUEUEING_DEVICES
     others = generation.StoppingCriteriaList(c for c in criteria if type(c) not in _HOST_CRITERIA)
     new_tokens = _Readback(request.batch, torch.int64, engine.device)
     stopped = _Readback(request.batch, torch.int32, engine.device) if others else None
@@ -65,7 +67,7 @@ def run(engine: Engine, request: Request, choice: Choice, criteria: Any, streame
             stopped.send(choice.finished)
 
         is_full = engine.length >= request.max_slots
-        runs_ahead = on_gpu and not is_full and engine.may_run_ahead()
+        runs_ahead = is_queued and not is_full and engine.may_run_ahead()
         if runs_ahead:
             engine.advance()
 
