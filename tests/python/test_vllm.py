@@ -1,7 +1,6 @@
 """Runs on the CPU, with any build of vLLM. Only one that has CPU kernels can generate."""
 
 import contextlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -17,57 +16,19 @@ import bitkiln
 from bitkiln._layout import Layout, Options
 from bitkiln.integrations.transformers._outlines import model_outlines
 from bitkiln.integrations.transformers._request import Request
-from layers import awq, exl3, fp8, gptq, layer_vector, layer_vector_names, relative_error
+from layers import gptq, layer_vector, layer_vector_names, relative_error
 from models import PROMPT, load_dense, read_tensors, rewrite, write_dense, write_pair
+from vllm_models import BLOCK, FORMATS, with_quantized, write, write_gpt_oss, write_stacked_fp8
+from vllm_support import ON_CPU, assert_same_layers, environment_with_plugin, has_cpu_kernels
 
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("vLLM is not installed", allow_module_level=True)
-
-BLOCK = "model.layers.0"
-WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384, "num_hidden_layers": 1}
-FORMATS = {
-    "gptq": lambda name, k, n: gptq(k, n),
-    "act-order": lambda name, k, n: gptq(k, n, group_size=32, act_order=True),
-    "awq": lambda name, k, n: awq(k, n),
-    "fp8": lambda name, k, n: fp8(k, n),
-    "exl3": lambda name, k, n: exl3(k, n),
-}
-# Its transforms allow cuts only at multiples of 128.
-EXL3_SIZES = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 512}
-
-
-def distributions(package):
-    return importlib.metadata.packages_distributions().get(package, [])
-
-
-needs_cpu_kernels = pytest.mark.skipif(
-    not any("cpu" in name + importlib.metadata.version(name) for name in distributions("vllm")),
-    reason="this build of vLLM has no CPU kernels",
-)
 
 
 @pytest.fixture
 def start(tmp_path):
     """Starts a program of vllm_ranks.py, and gives a function that waits for its results."""
-    # A checkout is not installed, so this declares the entry point that pyproject.toml does.
-    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    entry_point = project.split('[project.entry-points."vllm.general_plugins"]\n')[1].split("\n")[0]
-    (metadata := tmp_path / "site" / "bitkiln-0.dist-info").mkdir(parents=True)
-    (metadata / "METADATA").write_text("Name: bitkiln\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\n" + entry_point.replace('"', "")
-    )
-    variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(metadata.parent), os.environ.get("PYTHONPATH", "")]),
-        "VLLM_TARGET_DEVICE": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
+    variables = environment_with_plugin(tmp_path) | ON_CPU
     processes = []
 
     def start(program, jobs, *rest):
@@ -102,22 +63,8 @@ def load(start, tmp_path):
     return load
 
 
-def write(root, family, kind, **settings):
-    sizes = WIDE | (EXL3_SIZES if kind == "exl3" else {}) | settings
-    return write_pair(root / f"{family} {kind} {len(settings)}", family, FORMATS[kind], **sizes)
-
-
 def jobs_for(pair, **settings):
     return [{"model": pair[0]} | settings, {"model": pair[1], "quantization": None} | settings]
-
-
-def assert_same_layers(packed, dense):
-    """Returns the names of those that are packed."""
-    assert isinstance(packed, dict) and isinstance(dense, dict), (packed, dense)
-    names = packed.keys() - {"bytes", "GPU layouts"}
-    for name in names:
-        assert relative_error(packed[name], dense[name]) <= 2e-3, name
-    return names
 
 
 def test_every_format_loads(tmp_path, load):
@@ -139,25 +86,21 @@ def test_every_format_loads(tmp_path, load):
         assert relative_error(layers[f"{BLOCK}.mlp.down_proj"], vector.stored.weight) <= 2e-3
 
 
-def with_quantized_head(pair):
-    tensors = read_tensors(pair[0])
-    head = gptq(*tensors["model.embed_tokens.weight"].T.shape)
-    tensors.pop("lm_head.weight", None)
-    rewrite(pair[0], tensors | {f"lm_head.{leaf}": value for leaf, value in head.tensors.items()})
-    rewrite(pair[1], read_tensors(pair[1]) | {"lm_head.weight": head.weight})
-    return pair
-
-
 def test_two_ranks_hold_what_vllm_gives_them_of_the_dense_twin(tmp_path, load):
-    mixture = write(tmp_path, "qwen3_moe", "awq")
-    # Each has one block of four layers, and maybe a head.
+    mixture, stacked = write(tmp_path, "qwen3_moe", "awq"), write_stacked_fp8(tmp_path)
+    gpt_oss = write_gpt_oss(tmp_path)
+    # Each rank has four weights of one block (for gpt-oss, two and their biases), and maybe a head.
     cases = [
         *(jobs_for(write(tmp_path, "qwen2", kind)) for kind in FORMATS),
         jobs_for(write(tmp_path, "qwen2", "gptq", num_key_value_heads=1)),
-        jobs_for(with_quantized_head(write(tmp_path, "phi3", "gptq"))),  # it is stored fused
+        jobs_for(with_quantized(write(tmp_path, "phi3", "gptq"), "lm_head")),  # it is stored fused
         jobs_for(mixture),
         jobs_for(mixture, enable_expert_parallel=True),
         jobs_for(write(tmp_path, "mixtral", "act-order")),
+        jobs_for(write(tmp_path, "qwen2", "dense k")),
+        jobs_for(write(tmp_path, "llama", "gptq", num_hidden_layers=2), pipeline_parallel_size=2),
+        *(jobs_for(pair) for pair in (stacked, gpt_oss)),
+        *(jobs_for(pair, enable_expert_parallel=True) for pair in (stacked, gpt_oss)),
     ]
     results = iter(load([job for case in cases for job in case], ranks=2))
     for case in cases:
@@ -188,21 +131,21 @@ def test_what_is_claimed_and_what_is_refused(tmp_path, load):
 
     rules = gptq().config | {"dynamic": {r".*\.k_proj": {"group_size": 32}}}
     mixed = write_pair(tmp_path / "mixed", make=narrow_keys, config=rules)
-    tied, _ = with_quantized_head(write_pair(tmp_path / "tied", "qwen2", tie_word_embeddings=True))
-    half, _ = write_pair(tmp_path / "half", make=lambda m, k, n: None if "v_" in m else gptq(k, n))
+    tied, _ = with_quantized(
+        write_pair(tmp_path / "tied", "qwen2", tie_word_embeddings=True), "lm_head"
+    )
     empty = write_dense(tmp_path / "empty")
     rewrite(empty, quantization_config={"quant_method": "exl3"})
 
-    jobs = [*jobs_for(mixed), *({"model": model} for model in (tied, half, empty))]
+    jobs = [*jobs_for(mixed), *({"model": model} for model in (tied, empty))]
     results = [result for (result,) in load([*jobs, {"model": empty, "quantization": None}])]
     assert len(assert_same_layers(results[0], results[1])) == 8
     assert f"{BLOCK}.mlp.down_proj" in results[2] and "lm_head" not in results[2]
-    assert "v_proj is not quantized" in results[3]
-    assert "has no quantized layers" in results[4]
-    assert "Unknown quantization method: exl3" in results[5]
+    assert "has no quantized layers" in results[3]
+    assert "Unknown quantization method: exl3" in results[4]
 
 
-@needs_cpu_kernels
+@pytest.mark.skipif(not has_cpu_kernels(), reason="this build of vLLM has no CPU kernels")
 @pytest.mark.parametrize(
     ("family", "kind", "settings"),
     [

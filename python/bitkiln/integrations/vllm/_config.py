@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 if TYPE_CHECKING:
@@ -15,13 +18,24 @@ METHOD = "bitkiln"
 
 
 class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
-    """Holds only the model's name: the checkpoint's own files say how it is quantized."""
+    """Holds little but the model's name: the checkpoint's own files say how it is quantized."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: dict[str, Any] | None = None) -> None:
+        """`declared` is the quantization config as vLLM found it in config.json."""
         super().__init__()
+        self._declared = declared or {}
         self._model, self._revision = "", None
         self._has_tied_head = False
         self._catalog: Catalog | None = None
+        self._renamings: list[Any] = []
+
+        # vLLM reads these of a compressed-tensors config, to choose the cache and cut its scales.
+        is_compressed_tensors = self._declared.get("quant_method") == "compressed-tensors"
+        scheme = (is_compressed_tensors and self._declared.get("kv_cache_scheme")) or {}
+        is_fp8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8
+        self.kv_cache_scheme = scheme if is_fp8 else None
+        self.total_num_heads = self._declared.get("total_num_heads")
+        self.total_num_kv_heads = self._declared.get("total_num_kv_heads")
 
     def get_name(self) -> str:
         return METHOD
@@ -41,7 +55,7 @@ class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> BitkilnConfig:
-        return cls()
+        return cls(config)
 
     @classmethod
     def override_quantization_method(
@@ -56,60 +70,111 @@ class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
         self._has_tied_head = getattr(hf_config, "tie_word_embeddings", False)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self._open().rename(hf_to_vllm_mapper._map_name)
-
-    def get_cache_scale_mapper(self) -> Any:
-        """The default would take EXL2's q_scale for the scale of attention's queries."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        checkpoint = self._open().checkpoint
-        first = checkpoint.modules[0]
-        is_exl2 = f"{first}.q_scale_max" in checkpoint._tensor_names(first)
-        return WeightsMapper() if is_exl2 else super().get_cache_scale_mapper()
-
-    def get_checkpoint_weight_mapper(self) -> Any:
-        """Unlike the default, keeps g_idx. A tied head stays the embedding, as it does in vLLM."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        has_spare_head = self._has_tied_head and self._open().checkpoint._is_quantized("lm_head")
-        return WeightsMapper(orig_to_new_prefix={"lm_head.": None} if has_spare_head else {})
+        self._renamings.append(hf_to_vllm_mapper._map_name)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-        from bitkiln.integrations.vllm._experts import ExpertsMethod
+        from bitkiln.integrations.vllm._cache_scales import has_quantized_cache
+        from bitkiln.integrations.vllm._experts import ExpertsMethod, find_experts
         from bitkiln.integrations.vllm._linear import LinearMethod
 
+        _watch_for_built_models()
         catalog = self._open()
+        context = prefix, catalog, get_current_vllm_config()
+        if has_quantized_cache(layer):
+            return self._cache_method() if self._has_cache_scales else None
         if isinstance(layer, RoutedExperts):
-            return ExpertsMethod(layer, catalog) if catalog.has_experts(prefix) else None
+            experts = find_experts(layer, catalog)
+            return ExpertsMethod(layer, experts, *context) if experts else None
         is_head = isinstance(layer, ParallelLMHead) and not self._has_tied_head
-        if (is_head or isinstance(layer, LinearBase)) and (
-            modules := catalog.modules_of(prefix, self.packed_modules_mapping)
-        ):
-            return LinearMethod(catalog.checkpoint, modules, prefix)
+        if is_head or isinstance(layer, LinearBase):
+            modules = catalog.modules_of(prefix, self.packed_modules_mapping)
+            if any(modules):
+                return LinearMethod(modules, *context)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
+    @functools.cached_property
+    def _has_cache_scales(self) -> bool:
+        from bitkiln.integrations.vllm._cache_scales import stored_scales
+
+        checkpoint = self._open().checkpoint
+        return bool(self.kv_cache_scheme or (checkpoint and stored_scales(checkpoint)))
+
+    def _cache_method(self) -> Any:
+        from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+        from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+        if self.kv_cache_scheme:  # which may have a scale for each head
+            return compressed_tensors.CompressedTensorsKVCacheMethod(self)
+        return BaseKVCacheMethod(self)
+
     def _open(self) -> Catalog:
-        from bitkiln.integrations.vllm._catalog import Catalog
+        from bitkiln.integrations.vllm._catalog import StoredCatalog
+        from bitkiln.integrations.vllm._dummy import DummyCatalog
+        from bitkiln.integrations.vllm._method import is_dummy
 
         if self._catalog is None:
-            self._catalog = Catalog(self._model if os.path.isdir(self._model) else self._download())
+            vllm_config = get_current_vllm_config()
+            path, dummy = _locate(self._model, self._revision, vllm_config), is_dummy(vllm_config)
+            if dummy and not any(Path(path).glob("*.safetensors")):
+                self._catalog = DummyCatalog(path)
+            else:
+                self._catalog = StoredCatalog(path, only_outlines=dummy)
+        while self._renamings:
+            self._catalog.rename(self._renamings.pop(0))
         return self._catalog
 
-    def _download(self) -> str:
-        from huggingface_hub import snapshot_download
-        from vllm.config import get_current_vllm_config_or_none
-        from vllm.config.load import LoadConfig
 
-        current = get_current_vllm_config_or_none()
-        settings = current.load_config if current else LoadConfig()
-        return snapshot_download(
-            self._model,
-            revision=self._revision,
-            cache_dir=settings.download_dir,
-            allow_patterns=["*.safetensors", "*.json"],
-            ignore_patterns=settings.ignore_patterns,
-        )
+def _locate(model: str, revision: str | None, vllm_config: Any) -> str:
+    from huggingface_hub import snapshot_download
+
+    if os.path.isdir(model):
+        return model
+    settings = vllm_config.load_config
+    return snapshot_download(
+        model,
+        revision=revision,
+        cache_dir=settings.download_dir,
+        allow_patterns=["*.json"] + ["*.safetensors"] * (settings.load_format != "dummy"),
+        ignore_patterns=settings.ignore_patterns,
+    )
+
+
+@functools.cache
+def _watch_for_built_models() -> None:
+    """vLLM shows a quantization method each layer, but never the model, whose loading we must see.
+
+    Every loader builds its model with one function, whose last step is wrapped here.
+    """
+    from vllm.model_executor.model_loader import utils
+
+    record_metadata = utils.record_metadata_for_reloading
+
+    def after_building(model: torch.nn.Module) -> None:
+        _adopt(model, get_current_vllm_config())
+        record_metadata(model)
+
+    utils.record_metadata_for_reloading = after_building
+
+
+def _adopt(model: torch.nn.Module, vllm_config: Any) -> None:
+    from bitkiln.integrations.vllm._loading import attach
+    from bitkiln.integrations.vllm._method import PackedMethod
+
+    methods = (getattr(layer, "quant_method", None) for layer in model.modules())
+    packed = next((method for method in methods if isinstance(method, PackedMethod)), None)
+    config, speculative = vllm_config.quant_config, vllm_config.speculative_config
+    is_ours = isinstance(config, BitkilnConfig)
+    # A draft is built after its target has loaded, under the target's config.
+    is_draft = speculative is not None and (not is_ours or config._open().is_loaded)
+    if packed is None and (is_draft or not is_ours):
+        return
+
+    def locate() -> str:
+        settings = vllm_config.model_config
+        return _locate(settings.model, settings.revision, vllm_config)
+
+    attach(model, packed._catalog if packed else config._open(), vllm_config, locate, is_draft)

@@ -1,51 +1,145 @@
 """vLLM's mixtures of experts. It routes the tokens, and sums over the ranks."""
 
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.activation import (
-    ApplyMoEActivationConfig,
-    apply_moe_activation,
-)
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
+from bitkiln._errors import Error
 from bitkiln._experts import Experts
-from bitkiln._views import usable_device
 from bitkiln._weight import Weight
-from bitkiln.integrations.vllm import _sinks
 from bitkiln.integrations.vllm._catalog import Catalog
-from bitkiln.integrations.vllm._linear import options
+from bitkiln.integrations.vllm._expert_kernel import PackedExperts, modular_kernel
+from bitkiln.integrations.vllm._method import PackedMethod
+from bitkiln.integrations.vllm._sinks import Sink, Source, StandIn
+from bitkiln.integrations.vllm._storage import Storage
 
-# vLLM's names for the gate, up and down projections.
-_GATE, _UP, _DOWN = "w1", "w3", "w2"
+# vLLM's names for the gate, up and down projections, and for a gate and up whose outputs alternate.
+_GATE, _UP, _DOWN, _INTERLEAVED = "w1", "w3", "w2", "w13"
+_FUSED_LEAVES = ("gate_up_proj", "w13")
+
+_Modules = dict[tuple[int, str], str]  # by expert and role
 
 
-class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    def __init__(self, layer: Any, catalog: Catalog) -> None:
-        super().__init__(layer.moe_config)
-        self._checkpoint, self._name = catalog.checkpoint, layer.layer_name
-        self._activation = ApplyMoEActivationConfig.from_configs(
-            self.moe, FUSED_MOE_UNQUANTIZED_CONFIG
-        )
-        leaves = {_GATE: layer.ckpt_gate_proj_name, _DOWN: layer.ckpt_down_proj_name}
-        if self.moe.is_act_and_mul:
-            leaves[_UP] = layer.ckpt_up_proj_name
-        self._inner_roles = [role for role in (_GATE, _UP) if role in leaves]
-        self._modules = {
-            (expert, role): catalog.stored(f"{self._name}.{expert}.{leaf}")
+def find_experts(layer: Any, catalog: Catalog) -> _Modules | None:
+    """None unless every projection of every expert is quantized."""
+    separate = {_GATE: layer.ckpt_gate_proj_name}
+    choices = [separate]
+    if layer.moe_config.is_act_and_mul:
+        separate[_UP] = layer.ckpt_up_proj_name
+        roles = [_INTERLEAVED] if _alternates(layer.moe_config) else [_GATE, _UP]
+        choices += [dict.fromkeys(roles, leaf) for leaf in _FUSED_LEAVES]
+    for leaves in choices:
+        modules = {
+            (expert, role): catalog.find(f"{layer.layer_name}.{expert}.{leaf}") or ""
             for expert in range(layer.global_num_experts)
-            for role, leaf in leaves.items()
+            for role, leaf in (leaves | {_DOWN: layer.ckpt_down_proj_name}).items()
         }
+        if all(modules.values()):
+            return modules
+    return None
+
+
+def _alternates(moe_config: Any) -> bool:
+    """gpt-oss's activation takes a gate and an up value in turn."""
+    return bool(moe_config.activation == MoEActivation.SWIGLUOAI)
+
+
+class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
+    def __init__(self, layer: Any, modules: _Modules, *context: Any) -> None:
+        FusedMoEMethodBase.__init__(self, layer.moe_config)
+        PackedMethod.__init__(self, *context)
+        self._modules = modules
+        self._inner_roles = [role for role in (_GATE, _UP, _INTERLEAVED) if (0, role) in modules]
+        self._is_fused = (0, _UP) in modules and modules[0, _UP] == modules[0, _GATE]
         place_of = layer._map_global_expert_id_to_local_expert_id
         held = (expert for expert in range(layer.global_num_experts) if place_of(expert) >= 0)
-        self._held = sorted(held, key=place_of)
+        self._places = {expert: place_of(expert) for expert in sorted(held, key=place_of)}
+        self.expert_of = {module: expert for (expert, _), module in modules.items()}
+        self._arrived: dict[int, dict[str, Source]] = {}  # by expert and module
+        self._complete: set[int] = set()
+        self._storages: list[tuple[list[str], Storage]] = []
 
-    def create_weights(self, layer: Any, **_sizes: Any) -> None:
-        leaves = _sinks.leaves_of(self._checkpoint, self._modules.values())
-        names = (f"{stack}_{leaf}" for stack in ("w13", "w2") for leaf in leaves)
-        _sinks.add_sinks(layer, names, self._receive)
+    @property
+    def is_routed_by_vllm(self) -> bool:
+        """Its loaders would split a fused gate and up, so those come by take() instead."""
+        return not self._is_fused and self._inner_roles != [_INTERLEAVED]
+
+    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_sizes: Any) -> None:
+        for name in ("w13_weight", "w2_weight"):
+            sink = Sink.of(self._name, self._receive, len(self._places), 0, 0, dtype=params_dtype)
+            layer.register_parameter(name, sink)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """vLLM is to leave the activations as they are."""
+        return FUSED_MOE_UNQUANTIZED_CONFIG
+
+    def holds(self, module: str) -> bool:
+        return self.expert_of[module] in self._places
+
+    def take(self, source: Source) -> None:
+        source.was_packed = True
+        for module in filter(self.holds, source.dense.modules):
+            expert = self.expert_of[module]
+            arrived = self._arrived.setdefault(expert, {})
+            arrived[module] = source
+            if all(self._modules[expert, role] in arrived for role in (*self._inner_roles, _DOWN)):
+                self._complete.add(expert)
+                self._overwrite(expert, self._arrived.pop(expert))
+
+    def check_nothing_is_pending(self) -> None:
+        arrived, self._arrived = self._arrived, {}
+        if arrived:
+            expert, modules = next(iter(arrived.items()))
+            raise Error(f"{self._name}: expert {expert} got only {', '.join(modules)}")
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "packed_stacks"):
+            return
+        self.check_nothing_is_pending()
+        if not self._is_dummy and (missing := self._places.keys() - self._complete):
+            raise Error(f"{self._name}: vLLM's loader did not bring it expert {min(missing)}")
+        layer.packed_stacks = nn.ModuleList(
+            self._stack(roles, layer.params_dtype) for roles in [*self._inner_stacks(), [_DOWN]]
+        )
+        interleaves = _alternates(self.moe) and self._inner_roles != [_INTERLEAVED]
+        self._experts = PackedExperts(self.moe, list(layer.packed_stacks), interleaves)
+        if self.moe.is_lora_enabled:
+            self.moe_kernel = modular_kernel(layer, self._experts)
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        **shared_experts: Any,
+    ) -> torch.Tensor:
+        routes = {
+            "topk_weights": topk_weights,
+            "topk_ids": topk_ids,
+            "expert_map": layer.expert_map,
+        }
+        if self.moe_kernel is not None:
+            y: torch.Tensor = self.moe_kernel.apply(
+                *(x, layer.w13_weight, layer.w2_weight),
+                activation=layer.activation,
+                global_num_experts=layer.global_num_experts,
+                apply_router_weight_on_input=layer.apply_router_weight_on_input,
+                **routes | shared_experts,
+            )
+            return y
+        if layer.apply_router_weight_on_input:
+            x = x.unsqueeze(1) * topk_weights.to(x.dtype).unsqueeze(-1)
+            routes["topk_weights"] = torch.ones_like(topk_weights)
+        return self._experts.run(x, **routes)
 
     def _receive(
         self,
@@ -56,69 +150,52 @@ class ExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        if expert_id == self._held[0]:  # a model treats all its experts alike
-            leaf = param.sink_name.partition("_")[2]
-            name = f"{self._modules[expert_id, shard_id]}.{leaf}"
-            if not _sinks.is_stored_as(loaded_weight, self._checkpoint, name):
-                raise _sinks.changed_by_vllm(self._name, leaf)
+        expected = self._modules.get((expert_id, shard_id))
+        if not isinstance(loaded_weight, StandIn) or loaded_weight.source.dense.modules != [
+            expected
+        ]:
+            raise Error(
+                f"{self._name}: expert {expert_id} is quantized, but was given a dense weight or "
+                "one that vLLM's model rearranges as it loads it"
+            )
+        self.take(loaded_weight.source)
         return True
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """vLLM is to leave the activations as they are."""
+    def _stack(self, roles: list[str], dtype: torch.dtype) -> Experts:
+        read, first = self._catalog.read, next(iter(self._places))
+        outline = self._read(first, roles, functools.partial(read, outline=True))
+        options = self._options_for(self._modules[first, roles[0]], outline)
+        weights = (self._read(expert, roles, read) for expert in self._places)
+        stack = Experts._of(
+            weights, len(self._places), self._device, options, self._name, dtype, False
+        )
+        stack.prepare(dtype)
+        self._storages.append((roles, Storage(stack)))
+        return stack
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if hasattr(layer, "packed_stacks"):
-            return
-        device, dtype = usable_device(_sinks.remove_sinks(layer)), layer.params_dtype
-        layer.packed_stacks = nn.ModuleList()
-        for roles in [*self._inner_stacks(), [_DOWN]]:
-            weights = (self._read(expert, roles) for expert in self._held)
-            stack = Experts._of(
-                weights, len(self._held), device, options(), self._name, dtype, False
-            )
-            stack.prepare(dtype)
-            layer.packed_stacks.append(stack)
+    def _overwrite(self, expert: int, sources: dict[str, Source]) -> None:
+        """Does nothing in the first load, after which all experts are read and stacked at once."""
+        for roles, storage in self._storages:
+            weight = self._read(expert, roles, lambda one, *rest: sources[one].read(one, *rest))
+            storage.overwrite(weight, self._places[expert])
 
     def _inner_stacks(self) -> list[list[str]]:
         """Gate and up share a stack, if they can be concatenated in every expert."""
-        roles = self._inner_roles
-        pairs = ([self._read(expert, [role], True) for role in roles] for expert in self._held)
-        if all(len(Weight.fused_if_possible(pair)) == 1 for pair in pairs):
+        roles, read = self._inner_roles, functools.partial(self._catalog.read, outline=True)
+        pairs = ([self._read(expert, [role], read) for role in roles] for expert in self._places)
+        if len(roles) == 1 or all(len(Weight.fused_if_possible(pair)) == 1 for pair in pairs):
             return [roles]
         return [[role] for role in roles]
 
-    def _read(self, expert: int, roles: list[str], without_codes: bool = False) -> Weight:
+    def _read(self, expert: int, roles: list[str], read: Callable[..., Weight]) -> Weight:
         hidden, width = self.moe.hidden_dim, self.moe.intermediate_size_per_partition
         inner, start = width * self.moe.tp_size, width * self.moe.tp_rank
-        parts = []
-        for role in roles:
-            module = self._modules[expert, role]
-            sizes = (inner, hidden) if role == _DOWN else (hidden, inner)
-            cut = int(role == _DOWN), start, start + width
-            parts.append(self._checkpoint._read(module, *sizes, without_codes, cut))
+        outputs, up_start = (2 * inner, inner + start) if self._is_fused else (inner, start)
+        shards = {
+            _GATE: (hidden, outputs, (0, start, start + width)),
+            _UP: (hidden, outputs, (0, up_start, up_start + width)),
+            _INTERLEAVED: (hidden, 2 * inner, (0, 2 * start, 2 * (start + width))),
+            _DOWN: (inner, hidden, (1, start, start + width)),
+        }
+        parts = [read(self._modules[expert, role], *shards[role]) for role in roles]
         return parts[0] if len(parts) == 1 else Weight.concat(parts)
-
-    def apply(
-        self,
-        layer: Any,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor,
-        topk_ids: torch.Tensor,
-        **_shared_experts: Any,  # which vLLM runs itself
-    ) -> torch.Tensor:
-        *inner, down = layer.packed_stacks
-        ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        if layer.apply_router_weight_on_input:
-            x = x.unsqueeze(1) * topk_weights.to(x.dtype).unsqueeze(-1)
-            topk_weights = torch.ones_like(topk_weights)
-        outputs = [stack(x, ids) for stack in inner]
-        gate_up = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
-        activated = x.new_empty((*ids.shape, down.in_features))
-        apply_moe_activation(
-            layer.activation,
-            activated.flatten(0, 1),
-            gate_up.flatten(0, 1),
-            activation_config=self._activation,
-        )
-        y: torch.Tensor = down(activated, ids, topk_weights)
-        return y
