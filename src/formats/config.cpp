@@ -185,22 +185,6 @@ bool is_planar(const ConfigRules& rules) {
                              [&](const auto& rule) { return needs_planes(*rule.second); });
 }
 
-Settings look_up(const ConfigRules& rules, std::string_view module) {
-  const auto matches = [&](const Pattern& pattern) { return pattern.matches(module); };
-  if (rules.skipped_names.contains(module) ||
-      std::ranges::any_of(rules.skipped_patterns, matches)) {
-    Settings settings = rules.otherwise;
-    settings.skipped = true;
-    return settings;
-  }
-  if (const auto named = rules.names.find(module); named != rules.names.end())
-    return *named->second;
-  for (const auto& [pattern, settings] : rules.patterns) {
-    if (matches(pattern)) return *settings;
-  }
-  return rules.otherwise;
-}
-
 }  // namespace
 
 Config Config::parse(std::string_view json, std::string_view source) {
@@ -230,7 +214,7 @@ Config Config::parse(std::string_view json, std::string_view source) {
 const std::string& Config::method() const { return rules_->otherwise.method; }
 
 Settings Config::settings(std::string_view module) const {
-  Settings settings = look_up(*rules_, module);
+  Settings settings = rules_->settings_of(module);
   if (rules_->planar) settings.format = "gptq_p";
   settings.rotated = settings.rotated && module.ends_with("mlp.down_proj");
   return settings;

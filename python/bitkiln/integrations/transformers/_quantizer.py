@@ -26,7 +26,13 @@ from bitkiln._errors import Error
 from bitkiln._layout import Layout
 from bitkiln._linear import Linear
 from bitkiln._views import usable_device
-from bitkiln.integrations.transformers import _accounting, _model_files, _parallel, _saving
+from bitkiln.integrations.transformers import (
+    _accounting,
+    _model_files,
+    _model_methods,
+    _parallel,
+    _saving,
+)
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._plan import Plan, make_plan
 from bitkiln.integrations.transformers._request import Request
@@ -212,6 +218,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         else:
             self._load(model, list(unfuse_hooked(model, units)))
             install(model)
+            _model_methods.install(model)
             model.config.quantization_config = _saving.stored_config(self)
             model.save_pretrained = functools.partial(_saving.save_pretrained, model)
         if self.request.ranks > 1:
