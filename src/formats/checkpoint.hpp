@@ -80,6 +80,7 @@ class Checkpoint {
   void find_modules();
   void add_parameter(std::string_view name, Place place);
   bool has_transposed_experts(std::string_view stack, const Tensor& codes) const;
+  void orient_conv1d_layers();
   bool has_tensors_under(const std::string& prefix) const;
 
   // From the names within the module to the full ones.

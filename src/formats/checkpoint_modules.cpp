@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <set>
 #include <utility>
+#include <vector>
 
 #include "core/error.hpp"
 #include "formats/checkpoint.hpp"
@@ -95,6 +97,29 @@ void Checkpoint::find_modules() {
     }
   }
   for (const auto& [name, place] : modules_) module_names_.push_back(name);
+  if (model_.has_conv1d_layers()) orient_conv1d_layers();
+}
+
+// A quantizer may or may not have turned such a layer's FP8 codes to [N, K]. The bias of a layer
+// that is not square tells for all.
+void Checkpoint::orient_conv1d_layers() {
+  std::vector<Place*> places;
+  std::set<bool> verdicts;
+  for (auto& [module, place] : modules_) {
+    const auto weight = tensors_.find(place.prefix + "weight");
+    const auto bias = tensors_.find(place.prefix + "bias");
+    if (weight == tensors_.end() || bias == tensors_.end()) continue;
+    const Tensor& codes = weight->second.outline;
+    if (!has_type(codes, kFloat8Types) || codes.shape().size() != 2) continue;
+    places.push_back(&place);
+    if (codes.dim(0) != codes.dim(1)) verdicts.insert(bias->second.outline.size() == codes.dim(1));
+  }
+  if (!places.empty() && verdicts.size() != 1) {
+    fail<FormatError>(
+        "{} does not tell whether {}weight is [inputs, outputs] or the other way round", path_,
+        places.front()->prefix);
+  }
+  for (Place* place : places) place->is_transposed = *verdicts.begin();
 }
 
 void Checkpoint::add_parameter(std::string_view name, Place place) {
@@ -131,11 +156,14 @@ bool Checkpoint::has_tensors_under(const std::string& prefix) const {
 }
 
 bool Checkpoint::is_router(std::string_view module) const {
-  static const Pattern router(R"(.*(router|\.shared_expert_gate$|\.gate\.\w+$))");
-  static const Pattern gate(R"(.*(mlp|moe|ffn|feed_forward|mixer)\.gate$)");
+  static const Pattern router(R"(.*(router|moe\.gate$|\.shared_expert_gate$|\.gate\.\w+$))");
+  static const Pattern gate(R"(.*(mlp|ffn|feed_forward|mixer)\.gate$)");
+  const auto has_sibling = [&](std::string_view name) {
+    return has_tensors_under(text("{}.{}", split_last(module).first, name));
+  };
   // A plain MLP may have a "gate" too.
-  return router.matches(module) ||
-         (gate.matches(module) && !has_tensors_under(text("{}.down", split_last(module).first)));
+  return router.matches(module) || (module.ends_with(".gate") && has_sibling("experts")) ||
+         (gate.matches(module) && !has_sibling("down"));
 }
 
 const Checkpoint::Place& Checkpoint::place_of(std::string_view module) const {

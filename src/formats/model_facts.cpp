@@ -34,7 +34,7 @@ ModelFacts ModelFacts::parse(const Json& config) {
   if (language != nullptr) facts.text_type = type_of(*language);
   for (const Json* part : {&config, language}) {
     if (part == nullptr) continue;
-    read_size(*part, {"moe_latent_size", "hidden_size"}, facts.expert_inputs);
+    read_size(*part, {"moe_latent_size", "moe_hidden_size", "hidden_size"}, facts.expert_inputs);
     read_size(*part, {"head_dim"}, facts.head_dim);
     read_size(*part, {"num_hidden_layers"}, facts.layers);
     read_size(*part, {"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"},
@@ -45,6 +45,10 @@ ModelFacts ModelFacts::parse(const Json& config) {
 
 bool ModelFacts::is_one_of(std::initializer_list<std::string_view> types) const {
   return bitkiln::is_one_of(type, types) || bitkiln::is_one_of(text_type, types);
+}
+
+bool ModelFacts::has_conv1d_layers() const {
+  return is_one_of({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"});
 }
 
 // The facts about EXL3 are those of exllamav3 1.7.4: `interm_div` and `weight_scale` in its

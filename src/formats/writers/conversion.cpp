@@ -1,7 +1,6 @@
 #include "formats/writers/conversion.hpp"
 
 #include "core/error.hpp"
-#include "formats/config_rules.hpp"
 #include "formats/mapped_file.hpp"
 #include "formats/pattern.hpp"
 
@@ -29,8 +28,7 @@ std::optional<Json> read_model_config(const Checkpoint& checkpoint) {
 }
 
 bool stores_transposed(const std::optional<Json>& model_config) {
-  const Json* type = model_config ? model_config->find("model_type") : nullptr;
-  return type != nullptr && is_one_of(type->scalar, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt"});
+  return model_config && ModelFacts::parse(*model_config).has_conv1d_layers();
 }
 
 bool is_in_a_block(std::string_view module) {

@@ -25,11 +25,18 @@ def model_class(config: Any, trust_remote_code: bool | None = None) -> Any:
     if not remote or not (trust_remote_code or is_remote_config):
         saved = list(config.architectures or [""])
         named = [getattr(transformers, name) for name in saved if hasattr(transformers, name)]
-        if named:
+        # AutoConfig may know better: a "mistral" that has layer_types is a Ministral.
+        if named and (
+            type(config) is named[0].config_class
+            or config.sub_configs
+            or not saved[0].endswith("ForCausalLM")
+        ):
             return named[0]
         for ending, name in _AUTO_CLASSES:
             classes = getattr(transformers, name)._model_mapping
             if saved[0].endswith(ending) and type(config) in classes:
                 return classes[type(config)]
+        if named:
+            return named[0]
     names = [name for _, name in _AUTO_CLASSES if name in remote] + remote
     return getattr(transformers, names[0] if names else "AutoModelForCausalLM")

@@ -19,10 +19,8 @@ from bitkiln.integrations.transformers._matching import Matcher, Sources
 from bitkiln.integrations.transformers._request import Rounding
 from bitkiln.integrations.transformers._routes import Route, Router, list_entries
 from bitkiln.integrations.transformers._sources import Source
+from bitkiln.integrations.transformers._ties import Ties
 from bitkiln.integrations.transformers._weight_readers import layers_with_read_weights
-
-# These formats say which axis has the inputs. The others store a matrix as the model has it.
-_ORIENTED_FORMATS = ("gptq", "awq", "exl", "qqq", "paroquant")
 
 
 @dataclasses.dataclass
@@ -61,23 +59,29 @@ def make_plan(
                 first.patterns += route.patterns
 
     wanted = {key: r for key, r in routes.items() if any(entry.modules for entry in r.entries)}
-    kept = _modules_to_keep(model, matcher, routes, dtype)
-    unturned = _conv1d_stored_as_is(matcher, wanted, checkpoint)
-    turned = {f"{name}.weight" for name in _conv1d_routes(matcher, wanted).keys() - unturned}
-    packed = _packed_routes(matcher, wanted, kept | unturned, checkpoint)
+    kept = _modules_to_keep(model, matcher, dtype)
+    ties = Ties(model, matcher.modules, routes.keys(), kept)
+    packed = _packed_routes(matcher, wanted, kept | ties.kept, checkpoint)
     sources = [s for found in packed.values() for parts in found.values() for s in parts]
+    sources += ties.copies_of(packed)
     if rounding is not None and rounding.lm_head:
         sources += _rounded_head(model, matcher, routes, rounding, sources)
 
     refused = [route for key, route in wanted.items() if key not in packed]
     dense = [
-        DenseRoute(route, model, checkpoint, route.key in turned)
+        DenseRoute(
+            route,
+            model,
+            checkpoint,
+            isinstance(matcher.modules[route.key.rpartition(".")[0]], Conv1D),
+        )
         for route in refused
         if any(entry.is_quantized for entry in route.entries)
     ]
     left_dense = [route.key for route in refused if any(e.is_rounded for e in route.entries)]
     if rounds_blocks:
         taken = {key for found in packed.values() for key in found}
+        taken |= model.all_tied_weights_keys.keys()
         stacked = (
             f"{n}.{leaf}" for n, k in matcher.stacks.items() for leaf in (k.inner, "down_proj")
         )
@@ -98,19 +102,13 @@ def make_plan(
     return Plan(sources, dense, left_dense, ordinary, unused)
 
 
-def _modules_to_keep(
-    model: Any, matcher: Matcher, routes: dict[str, Route], dtype: torch.dtype
-) -> set[str]:
+def _modules_to_keep(model: Any, matcher: Matcher, dtype: torch.dtype) -> set[str]:
     """Those that a packed layer cannot stand for in this model, whatever their class."""
     kept = layers_with_read_weights(model)
     uses = collections.Counter(map(id, matcher.modules.values()))
     kept.update(name for name, module in matcher.modules.items() if uses[id(module)] > 1)
     if wide := "|".join(model._get_dtype_plan(dtype)):  # a GPU's packed layers take 16 bits
         kept.update(name for name in matcher.modules if re.search(wide, f"{name}.weight"))
-    for pair in model.all_tied_weights_keys.items():
-        # A tie can be undone only if the checkpoint has both weights.
-        if not all(key in routes and key.endswith(".weight") for key in pair):
-            kept.update(key.rpartition(".")[0] for key in pair)
     return kept
 
 
@@ -140,42 +138,6 @@ def _packed_routes(
             return packed
         for key in spoilt:
             del packed[key]
-
-
-def _conv1d_routes(matcher: Matcher, wanted: dict[str, Route]) -> dict[str, Route]:
-    return {
-        name: route
-        for key, route in wanted.items()
-        if isinstance(matcher.modules[name := key.rpartition(".")[0]], Conv1D)
-        and route.entries[0].is_quantized
-    }
-
-
-def _conv1d_stored_as_is(
-    matcher: Matcher, wanted: dict[str, Route], checkpoint: Checkpoint
-) -> set[str]:
-    """GPT-2's Conv1D has its weight as [K, N], and a quantizer may or may not have turned it.
-
-    One that did not has grouped the outputs, so its layers cannot be packed. The layers that are
-    not square tell for all.
-    """
-    routes = _conv1d_routes(matcher, wanted)
-    verdicts: set[bool] = set()
-    for name, route in routes.items():
-        summary = checkpoint._summary(route.entries[0].modules[0])
-        shape = tuple(matcher.modules[name].weight.shape)
-        if shape[0] != shape[1]:
-            verdicts.add((summary.out_features, summary.in_features) == shape)
-    if (
-        routes
-        and len(verdicts) != 1
-        and (verdicts or not summary.format.startswith(_ORIENTED_FORMATS))
-    ):
-        raise FormatError(
-            f"{min(routes)} is a Conv1D, and the checkpoint does not tell whether the quantized "
-            "weights of those are stored as [inputs, outputs] or the other way round"
-        )
-    return set(routes) if verdicts == {True} else set()
 
 
 def _rounded_head(

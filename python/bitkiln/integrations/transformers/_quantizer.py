@@ -37,6 +37,7 @@ from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._plan import Plan, make_plan
 from bitkiln.integrations.transformers._request import Request
 from bitkiln.integrations.transformers._sources import Source
+from bitkiln.integrations.transformers._ties import untie
 from bitkiln.integrations.transformers._units import (
     ExpertsUnit,
     Placement,
@@ -146,7 +147,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, sources in self.sources.items():
             size = sum(source.estimated_bytes(self.checkpoint) for source in sources)
             model.set_submodule(name, Pending(model.get_submodule(name), size))
-        _untie(model, {f"{name}.weight" for name in self.sources})
+        untie(model, self.sources)
         self._hiding = model._register_state_dict_hook(functools.partial(self._hide_dense))
         # Transformers has no hooks for these two steps, so this one model gets its own, once.
         move = model._move_missing_keys_from_meta_to_device
@@ -269,17 +270,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         vars(model).pop("save_pretrained", None)
         uninstall(model)
         return model
-
-
-def _untie(model: Any, keys: set[str]) -> None:
-    ties = model.all_tied_weights_keys
-    undone = [target for target, source in ties.items() if keys & {target, source}]
-    for target in undone:
-        del ties[target]
-    # Where other ties remain, the flag still stands for them, and may scale the head's input too.
-    if undone and not ties:
-        for config in (model.config, model.config.get_text_config(decoder=True)):
-            config.tie_word_embeddings = False
 
 
 def _set_tensor(model: Any, key: str, value: torch.Tensor) -> None:
