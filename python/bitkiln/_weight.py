@@ -6,7 +6,7 @@ import ctypes
 import enum
 import json
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -38,11 +38,13 @@ _load = function("bitkiln_weight_load", c_void_p, c_int64, result=c_void_p)
 _bias = function("bitkiln_private_weight_bias", c_void_p, result=View)
 _with_bias = function("bitkiln_private_weight_with_bias", c_void_p, POINTER(View), result=c_void_p)
 _gptq_config = function("bitkiln_private_gptq_config", c_int32, c_int64, c_int32, result=c_char_p)
-_gptq_tensors = function("bitkiln_private_gptq_tensors", c_void_p, c_int32, c_int32, _Visit)
+_write_module = function("bitkiln_private_write_module", c_void_p, c_char_p, c_char_p, _Visit)
+_integer_scheme = function("bitkiln_private_integer_scheme", c_void_p, result=c_char_p)
+_fingerprint = function("bitkiln_private_weight_fingerprint", c_void_p, result=c_uint64)
 
 
 def gptq_config(bits: int, group_size: int, symmetric: bool) -> dict[str, Any]:
-    """The quantization config of Weight.as_gptq()'s tensors."""
+    """The quantization config for weights that from_float() makes with these settings."""
     return dict(json.loads(_gptq_config(bits, group_size, bool(symmetric))))
 
 
@@ -125,8 +127,8 @@ class Weight(Handle):
             raise Error("out of host memory for a saved weight")
         return results[0]
 
-    def as_gptq(self, bits: int, symmetric: bool) -> dict[str, torch.Tensor]:
-        """The tensors of a weight that from_float() made with these settings."""
+    def as_tensors(self, config: Mapping[str, Any], module: str) -> dict[str, torch.Tensor]:
+        """The inverse of from_tensors(), without the bias; empty if `config` cannot describe it."""
         tensors: dict[str, torch.Tensor] = {}
         offered: list[str] = []
 
@@ -134,10 +136,19 @@ class Weight(Handle):
             offered.append(name.decode())
             tensors[offered[-1]] = copy_of(view.contents)
 
-        _gptq_tensors(self, bits, bool(symmetric), _Visit(keep))
+        _write_module(self, json.dumps(config), module, _Visit(keep))
         if len(tensors) < len(offered):  # ctypes drops a callback's exception
-            raise Error("out of host memory for a GPTQ layer")
+            raise Error(f"{module}: out of host memory for its tensors")
         return tensors
+
+    def integer_scheme(self) -> dict[str, Any] | None:
+        """Its bits, group_size, sym and desc_act, if its codes are integers of one width."""
+        scheme: dict[str, Any] | None = json.loads(_integer_scheme(self))
+        return scheme
+
+    def fingerprint(self) -> int:
+        """A hash of all but the bias, which packing, fusing and moving leave as it is."""
+        return int(_fingerprint(self))
 
     def bias(self) -> torch.Tensor | None:
         view = _bias(self)

@@ -5,7 +5,6 @@ add_library(bitkiln SHARED
   c_conversion.cpp
   c_decoder.cpp
   c_experts.cpp
-  c_gptq.cpp
   c_inspect.cpp
   c_jit.cpp
   c_layout.cpp
@@ -13,6 +12,7 @@ add_library(bitkiln SHARED
   c_machine.cpp
   c_pack_gptq.cpp
   c_rms_norm.cpp
+  c_saving.cpp
   c_transforms.cpp
   c_weight.cpp
   foreign.cpp

@@ -99,6 +99,7 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_tensor(
     if (found == checkpoint->value.tensors().end()) {
       fail<FormatError>("the checkpoint has no tensor {}", name);
     }
+    found->second.check_unchanged();
     *tensor = view_of(found->second.outline);
     tensor->data = const_cast<std::byte*>(found->second.data);
   });

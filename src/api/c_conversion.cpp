@@ -11,6 +11,7 @@ using namespace bitkiln;
 using namespace bitkiln::api;
 
 struct bitkiln_conversion {
+  const Checkpoint* source;
   Conversion plan;
   std::unique_ptr<SafetensorsWriter> file;
 };
@@ -20,16 +21,24 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_quantization(
     bitkiln_conversion** conversion) {
   return guard([&] {
     const RoundingScheme scheme{bits, group_size, symmetric != 0};
-    *conversion = new bitkiln_conversion{plan_quantization(checkpoint->value, scheme), nullptr};
+    *conversion = new bitkiln_conversion{&checkpoint->value,
+                                         plan_quantization(checkpoint->value, scheme), nullptr};
   });
 }
 
-// `dtype` is a name, or null for the model's own.
-BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_dequantization(
-    const bitkiln_checkpoint* checkpoint, const char* dtype, bitkiln_conversion** conversion) {
+// `dtype` is a name, or null for the model's own. `shapes` is LayerShapes as a JSON object.
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_plan_dequantization(const bitkiln_checkpoint* checkpoint, const char* dtype,
+                                    const char* shapes, bitkiln_conversion** conversion) {
   return guard([&] {
     const std::optional<DType> type = dtype == nullptr ? std::nullopt : dtype_named(dtype);
-    *conversion = new bitkiln_conversion{plan_dequantization(checkpoint->value, type), nullptr};
+    LayerShapes known;
+    for_each_json_member(shapes, "the layers' shapes", {}, [&](const Json& shape) {
+      for (const Json& side : shape.items) known[shape.key].push_back(side.integer().value_or(0));
+    });
+    const Checkpoint& source = checkpoint->value;
+    *conversion =
+        new bitkiln_conversion{&source, plan_dequantization(source, type, known), nullptr};
   });
 }
 
@@ -60,7 +69,9 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_conversion_step(bitkiln_conversio
     if (!conversion->file)
       conversion->file = std::make_unique<SafetensorsWriter>(path, plan.outlines);
     plan.steps.at(step).run(*conversion->file, own_threads());
-    if (step + 1 == std::ssize(plan.steps)) conversion->file->finish();
+    if (step + 1 < std::ssize(plan.steps)) return;
+    for (const auto& [name, tensor] : conversion->source->tensors()) tensor.check_unchanged();
+    conversion->file->finish();
   });
 }
 

@@ -31,9 +31,11 @@ bitkiln_component(formats
     tensor_names.cpp
     writers/conversion.cpp
     writers/dequantization.cpp
+    writers/fingerprint.cpp
     writers/gptq.cpp
+    writers/module_writer.cpp
     writers/pack_gptq.cpp
     writers/quantization.cpp
     writers/safetensors_writer.cpp
   PUBLIC bitkiln_core
-  PRIVATE bitkiln::json bitkiln::pcre2)
+  PRIVATE bitkiln::json bitkiln::pcre2 bitkiln::xxhash)

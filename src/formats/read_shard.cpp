@@ -20,6 +20,7 @@ bool has_even_columns(const Weight& weight, const Tensor& stored) {
 }
 
 StoredTensor narrowed(const StoredTensor& stored, size_t axis, int64_t begin, int64_t end) {
+  stored.check_unchanged();
   const Tensor& outline = stored.outline;
   // As bytes, since a view of misaligned elements would copy them all.
   const Shape shape{outline.dim(0), outline.dim(1),

@@ -154,7 +154,8 @@ std::string_view safetensors_header(std::string_view bytes, std::string_view sou
   return bytes.substr(kLengthBytes, length);
 }
 
-Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
+Safetensors parse_safetensors(std::string_view bytes,
+                              const std::shared_ptr<const FileMapping>& owner,
                               std::string_view source) {
   const std::string_view header = safetensors_header(bytes, source);
   const std::string_view data = bytes.substr(kLengthBytes + header.size());
@@ -175,6 +176,7 @@ Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<cons
   for (const Extent& extent : extents) {
     extent.tensor->second.data = reinterpret_cast<const std::byte*>(data.data()) + extent.begin;
     extent.tensor->second.owner = owner;
+    extent.tensor->second.file = owner.get();
   }
   return file;
 }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/tensor.hpp"
+#include "formats/mapped_file.hpp"
 
 namespace bitkiln {
 
@@ -25,9 +26,18 @@ struct StoredTensor {
   Tensor outline;
   const std::byte* data = nullptr;
   std::shared_ptr<const void> owner;
+  const FileMapping* file = nullptr;  // the owner, if that is a file
+
+  // Throws if the file has been rewritten. Call it before reading `data`.
+  void check_unchanged() const {
+    if (file != nullptr) bitkiln::check_unchanged(*file);
+  }
 
   // Copies nothing unless the elements are misaligned. The result keeps `owner` alive.
-  Tensor load() const { return Tensor::view(outline.dtype(), outline.shape(), data, owner); }
+  Tensor load() const {
+    check_unchanged();
+    return Tensor::view(outline.dtype(), outline.shape(), data, owner);
+  }
 };
 
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
@@ -41,7 +51,8 @@ struct Safetensors {
 Safetensors open_safetensors(const std::filesystem::path& path);
 
 // The same for a file's bytes, which `owner` keeps alive. Messages call the file `source`.
-Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
+Safetensors parse_safetensors(std::string_view bytes,
+                              const std::shared_ptr<const FileMapping>& owner,
                               std::string_view source);
 
 // Every tensor of a model's directory, in one file or in shards.

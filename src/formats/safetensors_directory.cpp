@@ -27,7 +27,7 @@ Names list_files(const fs::path& directory) {
        entry.increment(error)) {
     // Hidden files include the "._model.safetensors" that macOS leaves on foreign disks.
     const std::string name = entry->path().filename();
-    if (!name.starts_with('.')) names.insert(name);
+    if (!name.starts_with('.') && is_listed(entry->path())) names.insert(name);
   }
   if (error) fail<FormatError>("cannot list {}: {}", directory.native(), error.message());
   return names;

@@ -4,6 +4,7 @@ bitkiln_test(formats
     checkpoint_test.cpp
     config_test.cpp
     golden_test.cpp
+    module_writer_test.cpp
     quantize_test.cpp
     readers_test.cpp
     weight_ops_test.cpp

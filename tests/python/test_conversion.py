@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import bitkiln
 from bitkiln._commands import _files, main
-from layers import relative_error
+from layers import exl3, fp8, relative_error
 from models import (
     assert_same_logits,
     load_dense,
@@ -99,6 +99,124 @@ def test_quantize_writes_a_model_that_loads(tmp_path, device, flags, limit):
         assert 0 < error < limit if name.endswith("_proj.weight") else error == 0
     model = bitkiln.from_pretrained(small, **placement(device))
     assert_same_logits(model, load_dense(again, device))
+
+
+def files_in(directory):
+    paths = (path for path in directory.rglob("*") if path.is_file())
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in paths}
+
+
+COMPANIONS = [
+    *("README.md", "NOTICE", ".gitattributes", "merges.txt", "quantum_vocab.json", "voices.pt"),
+    *("additional_chat_templates/tool_use.jinja", "code/deep/er/é.py", "original/tokenizer.model"),
+    *("2_Dense/config.json", "2_Dense/model.safetensors", "training_args.bin", "tekken.index.json"),
+]
+OTHER_WEIGHTS = ["model-q4.gguf", "original/consolidated.00.pth", "pytorch_model.bin"]
+
+
+@pytest.mark.parametrize("command", ["quantize", "dequantize"])
+def test_every_file_but_the_weights_is_carried_over(tmp_path, capsys, command):
+    model = write_pair(tmp_path)[command == "quantize"]
+    for name in (*COMPANIONS, *OTHER_WEIGHTS, ".git/HEAD", "pytorch_model.bin.index.json"):
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_text(name)
+    if command == "dequantize":
+        (model / "quantize_config.json").write_text(json.dumps(bitkiln.Checkpoint(model).config))
+    (model / "NOTICE").rename(tmp_path / "blob")
+    (model / "NOTICE").symlink_to("../blob")
+    (model / "code/loop").symlink_to("..")
+    (model / "code/deep/er/é.py").chmod(0o755)
+    (model / "empty").mkdir()
+    capsys.readouterr()
+    assert run(command, model, model / "out", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["files_left_out"] == OTHER_WEIGHTS
+    files = files_in(model / "out")
+    assert {name: files.pop(name).decode() for name in COMPANIONS} == {n: n for n in COMPANIONS}
+    own = {"config.json", "generation_config.json", "model.safetensors"}
+    assert set(files) == own | ({"quantize_config.json"} if command == "quantize" else set())
+    assert (model / "out/empty").is_dir()
+    assert not (model / "out/NOTICE").is_symlink()
+    assert os.access(model / "out/code/deep/er/é.py", os.X_OK)
+
+
+def test_a_file_that_cannot_be_carried_over_is_named(tmp_path, capsys):
+    (write_dense(tmp_path / "dense") / "tokenizer.json").symlink_to("gone")
+    assert run("quantize", tmp_path / "dense", tmp_path / "out") == 1
+    assert "tokenizer.json is a symbolic link to a missing file" in capsys.readouterr().err
+    assert names_in(tmp_path) == ["dense"]
+
+
+def write_layer(directory, module, tensors, **config):
+    directory.mkdir()
+    save_file({f"{module}.{k}": v for k, v in tensors.items()}, directory / "model.safetensors")
+    (directory / "config.json").write_text(json.dumps(config))
+    return directory
+
+
+PADDED = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 200}
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "shape"),
+    [
+        ("llama", "model.layers.0.mlp.up_proj", (256, 192)),
+        ("llama", "model.layers.1.mlp.down_proj", (192, 256)),
+        ("llama", "lm_head", (200, 192)),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w2", (192, 256)),
+    ],
+)
+def test_dequantize_cuts_padding_off(tmp_path, family, module, shape):
+    stored, config = exl3(256, 256), PADDED | {"model_type": family, "num_hidden_layers": 2}
+    model = write_layer(tmp_path / "exl3", module, stored.tensors, **config)
+    assert run("dequantize", model, tmp_path / "out", "--dtype", "float32") == 0
+    weight = read_tensors(tmp_path / "out")[f"{module}.weight"]
+    assert torch.equal(weight, stored.weight[: shape[0], : shape[1]])
+
+
+@pytest.mark.parametrize(("sizes", "cause"), [(PADDED, "any of"), ({"hidden_size": 64}, "no size")])
+def test_dequantize_refuses_to_guess_a_shape(tmp_path, capsys, sizes, cause):
+    model = write_layer(tmp_path / "exl3", "a.0.b", exl3(256, 256).tensors, model_type="x", **sizes)
+    assert run("dequantize", model, tmp_path / "out") == 1
+    assert f"true shape of a.0.b: one of its sides is padded to 256, and {cause}" in (
+        capsys.readouterr().err
+    )
+    assert names_in(tmp_path) == ["exl3"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_dequantize_writes_no_infinity(tmp_path, capsys, family):
+    stored = fp8()
+    stored.tensors["weight_scale_inv"][0, 1] = 1e4
+    config = {"quantization_config": stored.config, "model_type": family}
+    model = write_layer(tmp_path / "fp8", "h.0.up", stored.tensors, **config)
+    assert run("dequantize", model, tmp_path / "out") == 1
+    assert "inf in float16; bfloat16 and float32" in capsys.readouterr().err
+    assert names_in(tmp_path) == ["fp8"]
+    assert run("dequantize", model, tmp_path / "out", "--dtype", "float32") == 0
+    largest = stored.tensors["weight"][:, 128:].float().abs().max() * 1e4
+    assert read_tensors(tmp_path / "out")["h.0.up.weight"].abs().max() == largest
+
+
+def test_quantize_writes_no_infinite_scale(tmp_path, capsys):
+    write_dense(dense := tmp_path / "dense")
+    tensors = read_tensors(dense)
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = 1e7
+    rewrite(dense, tensors)
+    assert run("quantize", dense, tmp_path / "out") == 1
+    assert "beyond float16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [100, None])
+def test_a_source_that_changes_meanwhile_is_noticed(tmp_path, monkeypatch, capsys, size):
+    def change(*arguments):
+        step(*arguments)
+        file.write_bytes(file.read_bytes()[:size])
+
+    step, file = _files._step, write_dense(tmp_path / "dense") / "model.safetensors"
+    monkeypatch.setattr(_files, "_step", change)
+    assert run("quantize", file.parent, tmp_path / "out") == 1
+    assert "model.safetensors has changed since it was opened" in capsys.readouterr().err
+    assert names_in(tmp_path) == ["dense"]
 
 
 def test_a_failure_leaves_nothing(tmp_path, capsys):

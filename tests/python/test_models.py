@@ -50,8 +50,8 @@ def test_state_dict_moves_between_fused_and_plain_layers(tmp_path, device, act_o
     model.load_state_dict(state)
     assert_same_logits(model, load_dense(twin, device))
     assert model.state_dict().keys() == state.keys()
-    with pytest.raises(bitkiln.Error, match="state_dict"):
-        model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved")
+    assert as_bytes(tmp_path / "saved") == as_bytes(quantized)
 
 
 def count_products(function):

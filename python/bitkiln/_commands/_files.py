@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -16,15 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln._checkpoint import Checkpoint
+from bitkiln._commands._companions import OTHER_WEIGHTS, Companions
 from bitkiln._errors import Error, FormatError
 from bitkiln._native import Handle, function
+from bitkiln._replacement import flush
 
 _describe = function("bitkiln_private_conversion_describe", c_void_p, result=c_char_p)
 _step = function("bitkiln_private_conversion_step", c_void_p, c_char_p, c_int64)
-
-# What a model needs beside its weights: its tokenizer, templates, code and licence.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
-_ABOUT_THE_WEIGHTS = re.compile(r"config\.json|.*\.index\.json|.*quant.*\.json")
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +31,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def locate(model: str) -> Path:
-    """Downloads a model that is not on disk."""
+    """Downloads a model that is not on disk, without the copies of its weights in other formats."""
     if os.path.lexists(model):
         return Path(model)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".safetensors"):
@@ -42,10 +39,16 @@ def locate(model: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(model, allow_patterns=["*.safetensors", *_COMPANIONS]))
+        return Path(snapshot_download(model, ignore_patterns=list(OTHER_WEIGHTS)))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise Error(f"{model} does not exist here, and cannot be downloaded: {cause}") from error
+
+
+def left_out_text(report: dict[str, Any]) -> str:
+    """A further line for the report of a conversion, if it has anything to say."""
+    names = report["files_left_out"]
+    return f"\nNot copied: {', '.join(names)}" if names else ""
 
 
 def size_text(size: float) -> str:
@@ -81,13 +84,16 @@ class Conversion:
     def __init__(self, pointer: int, source: Path, checkpoint: Checkpoint) -> None:
         self._handle = Handle(pointer, "bitkiln_private_conversion_free")
         self._checkpoint = checkpoint  # the plan refers to it
-        self._directory = source if source.is_dir() else source.parent
+        self._source = source
         self._facts = json.loads(_describe(self._handle))
 
     def write(self, output: Path, activity: str, is_file: bool = False) -> dict[str, Any]:
         """Builds the model beside `output` and renames it, so it is there whole or not at all."""
         output = output.resolve()
         _check_free(output, is_file)
+        # A lone file without a config.json lies among files that are no model's.
+        is_a_model = self._source.is_dir() or self._facts["config"] is not None
+        companions = Companions.of(self._source, output) if is_a_model and not is_file else None
         output.parent.mkdir(parents=True, exist_ok=True)
         with (
             _exiting_when_terminated(),
@@ -100,11 +106,21 @@ class Conversion:
             self._write_weights(weights, activity)
             size = weights.stat().st_size
             if not is_file:
-                self._write_companions(staged)
+                self._write_configs(staged)
+            if companions is not None:
+                companions.copy_to(staged)
+            for path in (*staged.rglob("*"), staged):
+                flush(path)
             _check_free(output, is_file)
             (weights if is_file else staged).rename(output)
-        converted, skipped = self._facts["converted"], self._facts["skipped"]
-        return {"output": str(output), "bytes": size, "layers": converted, "left_dense": skipped}
+            flush(output.parent)
+        return {
+            "output": str(output),
+            "bytes": size,
+            "layers": self._facts["converted"],
+            "left_dense": self._facts["skipped"],
+            "files_left_out": companions.left_out if companions else [],
+        }
 
     def _write_weights(self, path: Path, activity: str) -> None:
         from tqdm import tqdm
@@ -115,16 +131,10 @@ class Conversion:
                 _step(self._handle, path, index)
                 progress.update(size)
 
-    def _write_companions(self, directory: Path) -> None:
+    def _write_configs(self, directory: Path) -> None:
         for name, content in (
             ("config.json", self._facts["config"]),
             ("quantize_config.json", self._facts["quantization_config"]),
         ):
             if content is not None:
                 (directory / name).write_text(json.dumps(content, indent=2) + "\n")
-        if self._facts["config"] is None:
-            return  # the weights lie among files that are no model's
-        for pattern in _COMPANIONS:
-            for path in self._directory.glob(pattern):
-                if path.is_file() and not _ABOUT_THE_WEIGHTS.fullmatch(path.name):
-                    shutil.copyfile(path, directory / path.name)

@@ -1,4 +1,5 @@
 import argparse
+import json
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
 
@@ -6,7 +7,9 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, _model_flags, add_json_flag, print_report
 from bitkiln._native import function
 
-_plan = function("bitkiln_private_plan_dequantization", c_void_p, c_char_p, result=c_void_p)
+_plan = function(
+    "bitkiln_private_plan_dequantization", c_void_p, c_char_p, c_char_p, result=c_void_p
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +23,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
+def _true_shapes(source: Path, checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """Of the layers whose format pads them, as far as Transformers knows the model."""
+    modules = [m for m in checkpoint.modules if checkpoint._summary(m).format in ("exl2", "exl3")]
+    directory = source if source.is_dir() else source.parent
+    if not modules or not (directory / "config.json").exists():
+        return {}
+    # Imported here, so that the other formats do not wait for torch.
+    from bitkiln.integrations.transformers._shapes import layer_shapes
+
+    return layer_shapes(directory, modules)
+
+
 def run(arguments: argparse.Namespace) -> None:
     source = _files.locate(arguments.model)
     checkpoint = Checkpoint(source)
-    conversion = _files.Conversion(_plan(checkpoint._handle, arguments.dtype), source, checkpoint)
+    plan = _plan(checkpoint._handle, arguments.dtype, json.dumps(_true_shapes(source, checkpoint)))
     is_file = arguments.output.suffix == ".safetensors"
-    report = conversion.write(arguments.output, "Dequantizing", is_file)
-    size = _files.size_text(report["bytes"])
-    print_report(
-        arguments, report, f"Dequantized {report['layers']} layers: {size} in {report['output']}"
+    report = _files.Conversion(plan, source, checkpoint).write(
+        arguments.output, "Dequantizing", is_file
     )
+    size = _files.size_text(report["bytes"])
+    text = f"Dequantized {report['layers']} layers: {size} in {report['output']}"
+    print_report(arguments, report, text + _files.left_out_text(report))

@@ -35,4 +35,4 @@ def run(arguments: argparse.Namespace) -> None:
         text += (
             f"\nLeft dense, as their sizes fill no whole words: {len(dense)}, such as {dense[0]}"
         )
-    print_report(arguments, report, text)
+    print_report(arguments, report, text + _files.left_out_text(report))

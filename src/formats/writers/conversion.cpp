@@ -17,6 +17,7 @@ void Conversion::copy(const std::string& name, const StoredTensor& tensor) {
   add_outline(name, tensor.outline);
   steps.push_back(
       {tensor.outline.bytes(), [name, &tensor](SafetensorsWriter& file, const Threads&) {
+         tensor.check_unchanged();
          file.append(name, tensor.data, tensor.outline.bytes());
        }});
 }

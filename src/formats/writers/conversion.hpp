@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,8 +38,13 @@ struct Conversion {
 // The linear layers of a dense model's repeated blocks, rounded to nearest, as GPTQ.
 Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme);
 
+// [out_features, in_features], by the name of a module.
+using LayerShapes = std::map<std::string, Shape, std::less<>>;
+
 // Every quantized module as a dense weight of `dtype`: by default the model's, or else float16.
-Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype);
+// A module of a format that pads takes its size from `shapes`, or else from the model's config.
+Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype,
+                               const LayerShapes& shapes = {});
 
 // For those two.
 

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <cmath>
 #include <set>
+#include <vector>
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
@@ -21,7 +23,8 @@ class DenseModel {
  public:
   explicit DenseModel(const std::optional<Json>& config) : transposed_(stores_transposed(config)) {
     if (!config) return;
-    for (const Json* part : {config->find("text_config"), &*config}) {
+    for (const Json* part :
+         {config->find("vision_config"), config->find("text_config"), &*config}) {
       if (part != nullptr) read(*part);
     }
   }
@@ -30,11 +33,19 @@ class DenseModel {
   bool is_transposed(std::string_view module) const { return transposed_ && is_in_a_block(module); }
 
   // EXL2 and EXL3 do not record a layer's size before padding, but it is one of the model's.
-  int64_t size_before_padding(int64_t stored, int64_t multiple) const {
-    const auto first = sizes_.upper_bound(stored - multiple);
-    const bool one_fits =
-        stored % multiple == 0 && std::distance(first, sizes_.upper_bound(stored)) == 1;
-    return one_fits ? *first : stored;
+  int64_t size_before_padding(std::string_view module, int64_t stored, int64_t multiple) const {
+    // Layers that belong to no model have no other size than the stored one.
+    if (sizes_.empty() || stored % multiple != 0) return stored;
+    const Shape fitting(sizes_.upper_bound(stored - multiple), sizes_.upper_bound(stored));
+    if (fitting.size() != 1) {
+      fail<FormatError>(
+          "cannot tell the true shape of {}: one of its sides is padded to {}, and {}", module,
+          stored,
+          fitting.empty()
+              ? "no size in config.json fits that"
+              : text("any of the sizes {} in config.json fits that", describe(fitting)));
+    }
+    return fitting.front();
   }
 
  private:
@@ -53,7 +64,8 @@ class DenseModel {
     const int64_t head = size("head_dim") != 0 ? size("head_dim")
                                                : size("hidden_size") / std::max<int64_t>(heads, 1);
     sizes_.insert({size("hidden_size"), size("intermediate_size"), size("moe_intermediate_size"),
-                   size("vocab_size"), heads * head, size("num_key_value_heads") * head});
+                   size("shared_expert_intermediate_size"), size("vocab_size"), heads * head,
+                   size("num_key_value_heads") * head});
     sizes_.erase(0);
   }
 
@@ -62,20 +74,39 @@ class DenseModel {
   std::set<int64_t> sizes_;
 };
 
-ReadOptions true_sizes(const ModuleSummary& summary, const DenseModel& model) {
-  ReadOptions sizes{summary.in_features, summary.out_features};
-  if (summary.format == "exl2")
-    sizes.out_features = model.size_before_padding(sizes.out_features, 32);
-  if (summary.format == "exl3") {
-    sizes = {model.size_before_padding(sizes.in_features, 128),
-             model.size_before_padding(sizes.out_features, 128)};
+ReadOptions true_sizes(const std::string& module, const ModuleSummary& summary,
+                       const DenseModel& model, const LayerShapes& shapes) {
+  if (summary.format != "exl2" && summary.format != "exl3") {
+    return {summary.in_features, summary.out_features};
   }
-  return sizes;
+  if (const auto known = shapes.find(module); known != shapes.end()) {
+    return {known->second.at(1), known->second.at(0)};
+  }
+  if (summary.format == "exl2") {
+    return {summary.in_features, model.size_before_padding(module, summary.out_features, 32)};
+  }
+  return {model.size_before_padding(module, summary.in_features, 128),
+          model.size_before_padding(module, summary.out_features, 128)};
 }
 
-Tensor dense_weight(const Weight& weight, DType dtype, const Threads& threads) {
+// `first_row` is the row of the layer at which `weight` starts.
+Tensor dense_weight(const std::string& name, const Weight& weight, int64_t first_row, DType dtype,
+                    const Threads& threads) {
   Tensor dense = Tensor::zeros(dtype, {weight.out_features, weight.in_features});
   dequantize(weight, dtype, dense.mutable_data(), threads);
+  const int64_t width = weight.in_features;
+  threads.for_ranges(weight.out_features, rows_per_task(width), [&](int64_t begin, int64_t end) {
+    std::vector<float> row(width);
+    for (int64_t channel = begin; channel < end; ++channel) {
+      load_floats(dense, channel * width, row);
+      const auto wrong = std::ranges::find_if(row, [](float v) { return !std::isfinite(v); });
+      if (wrong == row.end()) continue;
+      const bool may_overflow = dtype == DType::kF16 && std::isinf(*wrong);
+      fail<FormatError>("{}: entry [{}, {}] would be {} in {}{}", name, first_row + channel,
+                        wrong - row.begin(), *wrong, name_of(dtype),
+                        may_overflow ? "; bfloat16 and float32 have a wider range" : "");
+    }
+  });
   return dense;
 }
 
@@ -86,16 +117,16 @@ void append_in_pieces(SafetensorsWriter& file, const std::string& name, const We
   for (int64_t start = 0; start < weight.out_features; start += rows) {
     const Weight piece =
         shard(weight, 0, start, std::min(start + rows, weight.out_features), threads);
-    file.append(name, dense_weight(piece, dtype, threads));
+    file.append(name, dense_weight(name, piece, start, dtype, threads));
   }
 }
 
 // Stacked experts become one parameter again, in the order of axes that the model has.
 void add_module(Conversion& plan, const Checkpoint& source, const std::string& module,
-                const DenseModel& model, DType dtype) {
+                const DenseModel& model, const LayerShapes& shapes, DType dtype) {
   const Checkpoint::Place& place = source.place_of(module);
   const ModuleSummary summary = source.summarize(module);
-  const ReadOptions sizes = true_sizes(summary, model);
+  const ReadOptions sizes = true_sizes(module, summary, model, shapes);
   const std::string& prefix = place.prefix;
   const std::string name = place.dense_name();
   const bool is_transposed = place.is_transposed || model.is_transposed(module);
@@ -116,7 +147,7 @@ void add_module(Conversion& plan, const Checkpoint& source, const std::string& m
   const auto run = [=, &source](SafetensorsWriter& file, const Threads& threads) {
     const Weight weight = source.read(module, threads, sizes);
     if (is_transposed) {
-      file.append(name, transposed(dense_weight(weight, dtype, threads), threads));
+      file.append(name, transposed(dense_weight(name, weight, 0, dtype, threads), threads));
     } else {
       append_in_pieces(file, name, weight, dtype, threads);
     }
@@ -137,7 +168,8 @@ void remove_quantization(Json& config, DType dtype) {
 
 }  // namespace
 
-Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype) {
+Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype,
+                               const LayerShapes& shapes) {
   quantized.check_nothing_is_left();
   if (quantized.modules().empty()) fail("the model has no quantized module");
   Conversion plan;
@@ -154,7 +186,7 @@ Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType>
                            [&](const std::string& m) { return quantized.place_of(m).expert; });
   std::set<std::string> converted;
   for (const std::string& module : modules) {
-    add_module(plan, quantized, module, model, dense_type);
+    add_module(plan, quantized, module, model, shapes, dense_type);
     for (std::string& name : quantized.tensor_names(module)) converted.insert(std::move(name));
   }
   for (const auto& [name, tensor] : quantized.tensors()) {

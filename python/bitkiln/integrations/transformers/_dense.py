@@ -14,7 +14,7 @@ from bitkiln.integrations.transformers._routes import Entry, Route
 class DenseRoute:
     def __init__(self, route: Route, model: Any, checkpoint: Checkpoint, is_turned: bool) -> None:
         """`is_turned`: the parameter is [K, N], though the stored module is [N, K]."""
-        self._route, self._checkpoint, self._is_turned = route, checkpoint, is_turned
+        self.route, self._checkpoint, self._is_turned = route, checkpoint, is_turned
         self.key = route.key
         self._model = model
         self.shapes = self._checked_shapes()  # by parameter
@@ -23,7 +23,7 @@ class DenseRoute:
         """The stored tensors that the parameters are made from."""
         names = (
             self._checkpoint._tensor_names(entry.modules[0]) if entry.is_quantized else [entry.key]
-            for entry in self._route.entries
+            for entry in self.route.entries
         )
         return [name for group in names for name in group if not name.endswith("bias")]
 
@@ -34,13 +34,13 @@ class DenseRoute:
             weights = (self._checkpoint._read(m, *self._size(entry)[::-1]) for m in entry.modules)
             return self._arranged(entry, [weight.dequantize(dtype) for weight in weights])
 
-        return self._route.run(self._model, value_of)
+        return self.route.run(self._model, value_of)
 
     def _size(self, entry: Entry) -> tuple[int, int]:
         """[N, K]. Only the model knows it for a format that pads."""
         summary = self._checkpoint._summary(entry.modules[0])
         wanted = self._model.get_parameter_or_buffer(self.key).shape
-        if self._route.converter is None and len(wanted) == 2 and summary.format.startswith("exl"):
+        if self.route.converter is None and len(wanted) == 2 and summary.format.startswith("exl"):
             return (wanted[1], wanted[0]) if self._is_turned else (wanted[0], wanted[1])
         return summary.out_features, summary.in_features
 
@@ -55,12 +55,12 @@ class DenseRoute:
             matrix = torch.empty(self._size(entry), device="meta")
             return self._arranged(entry, [matrix] * len(entry.modules))
 
-        first = self._route.entries[0]
+        first = self.route.entries[0]
         stored = first.modules[0] if first.modules else first.key
-        if self._route.converter is None and len(self._route.entries) > 1:
+        if self.route.converter is None and len(self.route.entries) > 1:
             raise FormatError(f"{stored}: the experts of {self.key} are not all quantized")
         try:
-            made = self._route.run(self._model, outline_of)
+            made = self.route.run(self._model, outline_of)
         except Error:
             raise
         except (RuntimeError, ValueError) as error:

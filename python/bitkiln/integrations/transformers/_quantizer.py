@@ -26,16 +26,16 @@ from bitkiln._errors import Error
 from bitkiln._layout import Layout
 from bitkiln._linear import Linear
 from bitkiln._views import usable_device
-from bitkiln.integrations.transformers import (
-    _accounting,
-    _model_files,
-    _model_methods,
-    _parallel,
-    _saving,
-)
+from bitkiln.integrations.transformers import _accounting, _model_files, _model_methods, _parallel
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._plan import Plan, make_plan
 from bitkiln.integrations.transformers._request import Request
+from bitkiln.integrations.transformers._saving import (
+    Recorder,
+    attach,
+    detach_from_files,
+    forget_quantization,
+)
 from bitkiln.integrations.transformers._sources import Source
 from bitkiln.integrations.transformers._ties import untie
 from bitkiln.integrations.transformers._units import (
@@ -82,12 +82,9 @@ def plan_units(model: Any, plan: Plan, request: Request) -> list[Unit]:
 
 @register_quantizer(_METHOD)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # only while the model loads
     sources: dict[str, list[Source]]  # by the module that they make
-    made_dense: dict[str, list[str]]  # the stored tensors of parameters that were quantized
-    stored_names: dict[str, list[str]]  # those of the parameters and buffers that were dense
-    converted: set[str]  # the ones among those that were split, joined or transposed
-    unused: list[str]
+    made_dense: list[str]  # parameters that were quantized
     request: Request
     _conv1d: frozenset[str] = frozenset()  # the packed layers that replaced one
 
@@ -137,13 +134,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if self._units:
             self._check_can_run()
         self.sources = {n: s for unit in self._units for n, s in unit.sources_by_module().items()}
-        self.made_dense = {
-            key: route.tensor_names() for route in plan.dense for key in route.shapes
-        }
-        self.stored_names = {r.key: [entry.key for entry in r.entries] for r in plan.ordinary}
-        self.converted = {route.key for route in plan.ordinary if route.converter is not None}
-        self.unused = plan.unused
+        self.made_dense = [key for route in plan.dense for key in route.shapes]
         self._conv1d = frozenset(source.name for source in plan.sources if source.is_transposed)
+        self._recorder = Recorder(model, self.checkpoint, plan, self.request)
         for name, sources in self.sources.items():
             size = sum(source.estimated_bytes(self.checkpoint) for source in sources)
             model.set_submodule(name, Pending(model.get_submodule(name), size))
@@ -202,6 +195,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         adjust(report)
         report.unexpected_keys = set()  # the plan has accounted for every tensor
         _accounting.check_missing(model, self.checkpoint, report.missing_keys)
+        if self._units or self.made_dense:
+            detach_from_files(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_keywords: Any) -> Any:
         units = self._units
@@ -220,8 +215,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self._load(model, list(unfuse_hooked(model, units)))
             install(model)
             _model_methods.install(model)
-            model.config.quantization_config = _saving.stored_config(self)
-            model.save_pretrained = functools.partial(_saving.save_pretrained, model)
+            model.config.quantization_config = self._recorder.quantization_config()
+            attach(model, self._recorder.finish(model))
+        del self.checkpoint, self._recorder
         if self.request.ranks > 1:
             _parallel.share_model(model, self.request.rank, self.request.ranks)
         return model
@@ -230,7 +226,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         placements = [self._placement(model, next(iter(u.sources_by_module()))) for u in units]
         pool = ThreadPoolExecutor(min(_MAX_UNITS_IN_FLIGHT, len(os.sched_getaffinity(0))))
         try:
-            built = pool.map(lambda u, where: u.build(self.checkpoint, where), units, placements)
+            checkpoint, note = self.checkpoint, self._recorder.note
+            built = pool.map(lambda u, where: u.build(checkpoint, where, note), units, placements)
             progress = logging.tqdm(built, total=len(units), desc="Packing layers")
             for modules, unit, placement in zip(progress, units, placements, strict=True):
                 for name, module in zip(unit.sources_by_module(), modules, strict=True):
@@ -253,7 +250,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # only the adapter is saved
-        return _saving.checkpoint_tensors(self, model), {}
+        raise Error("call the model's own save_pretrained, not that of its class")
 
     def _dequantize(self, model: Any, dtype: Any) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # as after saving
@@ -267,7 +264,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 dense[name] = _dense_linear(module, dtype)
         for name, module in dense.items():
             model.set_submodule(name, module)
-        vars(model).pop("save_pretrained", None)
+        forget_quantization(model)
         uninstall(model)
         return model
 

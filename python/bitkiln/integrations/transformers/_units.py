@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ from bitkiln.integrations.transformers._reshaping import generalized
 from bitkiln.integrations.transformers._sources import EXPERT, Source, read_joined
 from bitkiln.integrations.transformers.generation import fusable_children
 
+Note = Callable[[list[Source], Weight], None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -43,8 +45,8 @@ class Unit(abc.ABC):
         """The model's modules that this replaces."""
 
     @abc.abstractmethod
-    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
-        """Their replacements."""
+    def build(self, checkpoint: Checkpoint, placement: Placement, note: Note) -> list[nn.Module]:
+        """Their replacements. `note` is shown the weight of each layer and expert."""
 
     @abc.abstractmethod
     def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
@@ -68,10 +70,12 @@ class LinearUnit(Unit):
             grouped.setdefault(source.name, []).append(source)
         return grouped
 
-    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
+    def build(self, checkpoint: Checkpoint, placement: Placement, note: Note) -> list[nn.Module]:
         weights = {
             n: read_joined(parts, checkpoint) for n, parts in self.sources_by_module().items()
         }
+        for name, parts in self.sources_by_module().items():
+            note(parts, weights[name])
         device, options, dtype, offload = vars(placement).values()
         if len(fused := Weight.fused_if_possible(list(weights.values()))) < len(weights):
             options = _options_for(options, weights)
@@ -114,12 +118,16 @@ class ExpertsUnit(Unit):
     def sources_by_module(self) -> dict[str, list[Source]]:
         return {self.name: self.sources}
 
-    def build(self, checkpoint: Checkpoint, placement: Placement) -> list[nn.Module]:
+    def build(self, checkpoint: Checkpoint, placement: Placement, note: Note) -> list[nn.Module]:
         device, options, dtype, offload = vars(placement).values()
 
         def stack(roles: tuple[str, ...]) -> Experts:
             def weights(without_codes: bool = False) -> Iterator[Weight]:
-                return (self._read(checkpoint, i, roles, without_codes) for i in range(self._count))
+                for index in range(self._count):
+                    parts = self._parts(checkpoint, index, roles, without_codes)
+                    for role, part in () if without_codes else zip(roles, parts, strict=True):
+                        note([self._by_name[f"{self.name}.{index}.{role}"]], part)
+                    yield Weight.concat(parts)
 
             name = f"{self.name}.{'+'.join(roles)}"
             settings = self._count, device, self._options(options, roles), name, dtype, offload
@@ -136,7 +144,7 @@ class ExpertsUnit(Unit):
 
     def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
         return [
-            (self._read(checkpoint, 0, roles, True), self._options(options, roles))
+            (Weight.concat(self._parts(checkpoint, 0, roles, True)), self._options(options, roles))
             for roles in self._roles_by_stack(checkpoint)
         ]
 
@@ -149,16 +157,6 @@ class ExpertsUnit(Unit):
     ) -> list[Weight]:
         sources = (self._by_name[f"{self.name}.{index}.{role}"] for role in roles)
         return [source.read(checkpoint, without_codes) for source in sources]
-
-    def _read(
-        self,
-        checkpoint: Checkpoint,
-        index: int,
-        roles: tuple[str, ...],
-        without_codes: bool = False,
-    ) -> Weight:
-        parts = self._parts(checkpoint, index, roles, without_codes)
-        return parts[0] if len(parts) == 1 else Weight.concat(parts)
 
     def _roles_by_stack(self, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
         """Gate and up share a stack, if they can be concatenated in every expert."""
