@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <vector>
 
 #include "core/error.hpp"
@@ -75,7 +76,7 @@ void check_supported(const Device& device) {
 
 bool kernels_may_overlap() { return flag_variable("BITKILN_PDL", true); }
 
-std::vector<Device> usual_devices(const std::string& arch) {
+std::vector<Device> usual_devices(const std::string& target) {
   constexpr int kKiB = 1024;
   const std::vector<Device> known = {
       {"A100", 80, 108, 163 * kKiB},      {"A30", 80, 56, 163 * kKiB},
@@ -85,16 +86,33 @@ std::vector<Device> usual_devices(const std::string& arch) {
       {"L4", 89, 58, 99 * kKiB},          {"H100 SXM", 90, 132, 227 * kKiB},
       {"H100 PCIe", 90, 114, 227 * kKiB}, {"H20", 90, 78, 227 * kKiB},
       {"B200", 100, 148, 227 * kKiB},     {"RTX PRO 6000", 120, 188, 99 * kKiB},
-      {"RTX 5090", 120, 170, 99 * kKiB},
+      {"RTX 5090", 120, 170, 99 * kKiB},  {"AGX Orin", 87, 16, 163 * kKiB},
+      {"B300", 103, 148, 227 * kKiB},     {"AGX Thor", 110, 20, 227 * kKiB},
+      {"GB10", 121, 48, 99 * kKiB},
   };
+  const size_t colon = target.find(':');
+  const std::string arch = target.substr(0, colon);
   std::vector<Device> matching;
   for (const Device& model : known) {
     if (model.arch() == arch || model.arch() == arch + "a") matching.push_back(model);
   }
   if (matching.empty()) {
-    fail("unknown architecture '{}': expected sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120", arch);
+    fail(
+        "unknown architecture '{}': expected sm_80, sm_86, sm_87, sm_89, sm_90a, sm_100, sm_103, "
+        "sm_110, sm_120 or sm_121",
+        arch);
   }
-  return matching;
+  if (colon == std::string::npos) return matching;
+
+  constexpr int kMostMultiprocessors = 1024;
+  int count = 0;
+  const char* end = target.data() + target.size();
+  if (std::from_chars(target.data() + colon + 1, end, count).ptr != end || count < 1 ||
+      count > kMostMultiprocessors) {
+    fail("'{}' must end in a number of SMs from 1 to {}, as sm_89:76 does", target,
+         kMostMultiprocessors);
+  }
+  return {{target, matching.front().capability, count, matching.front().shared_memory}};
 }
 
 DeviceMemory allocate(int device, int64_t bytes) {

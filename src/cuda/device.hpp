@@ -33,8 +33,9 @@ void check_supported(const Device& device);
 // BITKILN_PDL, read at each call so that one process can compare.
 bool kernels_may_overlap();
 
-// The common models of an architecture, for planning without a GPU. Throws if it is unknown.
-std::vector<Device> usual_devices(const std::string& arch);
+// For planning without a GPU: the common models of an architecture ("sm_89"), or the one with a
+// number of SMs ("sm_89:76"). Throws if the architecture is unknown.
+std::vector<Device> usual_devices(const std::string& target);
 
 // For callers without an allocator of their own. The copies wait for the device.
 using DeviceMemory = std::shared_ptr<std::byte>;

@@ -4,10 +4,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import bitkiln
 from bitkiln import _machine
 from bitkiln._commands import main
+from bitkiln._layout import Layout, Options
+from bitkiln._weight import Weight
 from layers import gptq
 from models import write_pair
 
@@ -51,9 +54,28 @@ def test_warm_needs_no_gpu(tmp_path, report, family, is_routed):
     assert any(name.startswith("route") for name in names) == is_routed
 
 
-def test_an_unknown_architecture_is_named(tmp_path, capsys):
-    assert main(["warm", str(write_pair(tmp_path)[0]), "--arch", "pentium"]) == 1
-    assert "pentium" in capsys.readouterr().err
+@pytest.mark.parametrize("arch", ["pentium", "sm_89:", "sm_89:0", "sm_89:76x", "sm_89:99999999999"])
+def test_an_unknown_architecture_is_named(tmp_path, capsys, arch):
+    assert main(["warm", str(write_pair(tmp_path)[0]), "--arch", arch]) == 1
+    assert arch in capsys.readouterr().err
+
+
+def warm_a_layer(arch, k=256, n=64):
+    weight = Weight.from_float(torch.randn(n, k), None, 4, 128, True)
+    return Layout.of(weight, "cuda", Options()).warm(torch.float16, arch, False)
+
+
+@pytest.mark.parametrize("arch", ["sm_87", "sm_103", "sm_110", "sm_121"])
+def test_jetsons_and_later_blackwells_can_be_warmed(arch):
+    if arch != "sm_87" and _machine.nvrtc_version(0) < 13000:
+        pytest.skip("needs NVRTC 13")
+    assert warm_a_layer(arch)[0] > 0
+
+
+def test_a_number_of_sms_chooses_the_kernels():
+    assert warm_a_layer("sm_87", 512, 2048)[0] > 0
+    assert warm_a_layer("sm_87:16", 512, 2048)[0] == 0
+    assert warm_a_layer("sm_87:128", 512, 2048)[0] > 0
 
 
 _SERVE = """
