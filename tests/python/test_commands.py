@@ -86,22 +86,27 @@ def test_generate_with_an_encoder(tmp_path, run):
 
 
 PROGRAM = """
-import sys
+import multiprocessing, sys
 assert "torch" not in sys.modules
-{first}
-import transformers
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-print(__name__, type(model.model.layers[0].mlp.down_proj).__module__, *sys.argv[2:])
-sys.exit(3)
+def load():
+    {first}
+    import transformers
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+    print(type(model.model.layers[0].mlp.down_proj).__module__, *sys.argv[2:], flush=True)
+if __name__ == "__main__":
+    {start}
+    sys.exit(3)
 """
+SPAWN = "child = multiprocessing.get_context('spawn').Process(target=load); child.start()"
 
 
 @pytest.mark.parametrize(
-    ("program", "first"),
-    [(["-m", "tool"], ""), (["tool.py"], "from bitkiln import from_pretrained")],
+    ("program", "first", "start"),
+    [(["-m", "tool"], "", SPAWN), (["tool.py"], "from bitkiln import from_pretrained", "load()")],
+    ids=["module", "script"],
 )
-def test_exec_puts_transformers_on_our_layers(tmp_path, program, first):
-    (tmp_path / "tool.py").write_text(PROGRAM.format(first=first))
+def test_exec_puts_transformers_on_our_layers(tmp_path, program, first, start):
+    (tmp_path / "tool.py").write_text(PROGRAM.format(first=first, start=start))
     words = ["exec", *program, write_pair(tmp_path)[0], "-m", "--help", "--", "x"]
     package = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     result = subprocess.run(
@@ -111,7 +116,7 @@ def test_exec_puts_transformers_on_our_layers(tmp_path, program, first):
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, result.stdout) == (3, "__main__ bitkiln -m --help -- x\n")
+    assert (result.returncode, result.stdout) == (3, "bitkiln -m --help -- x\n")
 
 
 def test_the_library_has_the_packages_version():

@@ -3,6 +3,7 @@ import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import multiprocessing
 import os
 import runpy
 import sys
@@ -29,7 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     words = [*(arguments.module or ()), *arguments.words]
     if not words:
         raise bitkiln.Error("exec needs a script to run, or -m and a module")
-    sys.meta_path.insert(0, _EnableOnImport())
+    # Each process that multiprocessing starts gets a copy of these settings. Transformers' server
+    # loads its model in one.
+    vars(multiprocessing.current_process())["_config"]["bitkiln"] = _enable_on_import()
     if arguments.module is None:
         script = Path(words[0])
         if not script.is_file():
@@ -50,11 +53,22 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _enable_on_import() -> "_EnableOnImport":
+    for library in _LIBRARIES:
+        if library in sys.modules:
+            bitkiln.enable(library)
+    sys.meta_path.insert(0, finder := _EnableOnImport())
+    return finder
+
+
 class _EnableOnImport(importlib.abc.MetaPathFinder):
     """Waits for the program's own import, since programs first set variables that torch reads."""
 
     def __init__(self) -> None:
         self._importing: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _enable_on_import, ()
 
     def find_spec(
         self, fullname: str, path: Any, *_rest: Any
