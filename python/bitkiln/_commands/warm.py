@@ -17,7 +17,9 @@ _GPU_DTYPES = ("float16", "bfloat16")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _model_flags.add_arguments(parser)
     parser.add_argument(
-        "--arch", action="append", help="such as sm_90a; repeatable. Default: this machine's GPUs"
+        "--arch",
+        action="append",
+        help="such as sm_90a, or sm_89:76 with its SMs; repeatable. Default: this machine's GPUs",
     )
     parser.add_argument(
         "--dtype", action="append", choices=_GPU_DTYPES, help="repeatable. Default: both"
