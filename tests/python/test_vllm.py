@@ -78,7 +78,8 @@ def test_every_format_loads(tmp_path, load):
         tensors = read_tensors(path)
         del tensors[f"{BLOCK}.mlp.down_proj.weight"]
         for leaf, tensor in vector.stored.tensors.items():
-            tensors[f"{BLOCK}.mlp.down_proj.{leaf}"] = tensor
+            if leaf != "bias":  # this model has none
+                tensors[f"{BLOCK}.mlp.down_proj.{leaf}"] = tensor
         rewrite(path, tensors, quantization_config=vector.stored.config)
     results = load([{"model": tmp_path / str(index)} for index in range(len(vectors))])
     assert [layers for (layers,) in results if isinstance(layers, str)] == []

@@ -106,7 +106,13 @@ def experts(run):
 
 
 def gpt_oss(run):
-    update_and_sleep(run, *run.pairs(models.write_gpt_oss))
+    first, second = run.pairs(models.write_gpt_oss)
+    # vLLM 0.32 cannot reload attention's sinks, with or without the plugin, so they stay the same.
+    sinks = {name: value for name, value in read_tensors(first[0]).items() if "sinks" in name}
+    for path in second:
+        rewrite(path, read_tensors(path) | sinks)
+    kept = {"sleep_preserve_parameter_names": ["*.sinks"]} if run.on_gpu else {}
+    update_and_sleep(run, first, second, **kept)
 
 
 def latent_attention(run):

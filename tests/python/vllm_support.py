@@ -80,8 +80,11 @@ def packed_weights(model):
             for leaf, stacks in (("w13", inner), ("w2", [down])):
                 weights = [stack._dense(torch.float32) for stack in stacks]
                 found[f"{name}.{leaf}_weight"] = torch.cat(weights, 1)
-                if down.bias is not None:
-                    found[f"{name}.{leaf}_bias"] = torch.cat([stack.bias for stack in stacks], 1)
+            if inner[0].bias is not None:
+                found[f"{name}.w13_bias"] = torch.cat([stack.bias for stack in inner], 1)
+                # Only the first rank adds the bias of a sum over the ranks.
+                zeros = torch.zeros(down._count, down.out_features)
+                found[f"{name}.w2_bias"] = zeros if down.bias is None else down.bias
     return found
 
 
