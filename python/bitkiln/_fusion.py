@@ -124,7 +124,6 @@ class FusedPart(Linear):
             self._dissolve(each)
         else:
             Linear._load_weights(self._holder, [whole])
-        self._is_as_loaded = False
 
     def _dissolve(self, weights: list[Weight]) -> None:
         device = self._device
