@@ -54,7 +54,6 @@ class PackedModule(nn.Module):
     _name: str
     _dtype: torch.dtype  # only for show, and as explain's default: any input dtype works
     _offloaded_from: torch.device | None  # the GPU to which each call copies the packed tensor
-    _is_as_loaded: bool  # no other weight has been loaded into it
 
     def _state_keys(self) -> list[str]:
         """One for each weight."""
@@ -100,7 +99,7 @@ class PackedModule(nn.Module):
     ) -> None:
         nn.Module.__init__(self)
         self._options, self._name, self._dtype = options, name, dtype
-        self._offloaded_from, self._is_as_loaded = offload, True
+        self._offloaded_from = offload
         self.register_buffer("_packed", None, persistent=False)
         self.register_parameter("bias", None)
 
@@ -230,16 +229,13 @@ class PackedModule(nn.Module):
 
     def _load_weights(self, weights: Iterable[Weight]) -> None:
         if self._packed.is_meta:
-            self._is_as_loaded = False
             self._pack(weights, torch.device("cpu"))
             return
         with torch.inference_mode(False):
             layout, packed = self._packing(weights, self._device.type, self._packed.device)
         if layout != self._layout:
-            self._is_as_loaded = False
             self._hold(layout, packed)
         elif not torch.equal(packed, self._packed):
-            self._is_as_loaded = False
             # In place, as nn.Linear does it, so that captured graphs see the new weight.
             wait_for(self._packed.copy_(packed))
             vars(self._packed).pop(WAS_READ, None)
@@ -254,7 +250,6 @@ class PackedModule(nn.Module):
             "probe": torch.zeros(1, dtype=self._dtype, device=self._device),  # obeys map_location
             "options": dataclasses.asdict(self._options),
             "name": self._name,
-            "is_as_loaded": self._is_as_loaded,
             "training": self.training,
             "additions": self._additions(),
         }
@@ -296,7 +291,6 @@ class PackedModule(nn.Module):
         self._start(Options(**state["options"]), state["name"], state["probe"].dtype)
         self._pack(map(Weight.from_saved, state["weights"]), usable_device(state["probe"].device))
         self.bias, self.training = state["bias"], state["training"]
-        self._is_as_loaded = state["is_as_loaded"]
         layout_id, shared = state.get("shared", (None, None))
         if layout_id == self._layout.id:
             self._packed = shared

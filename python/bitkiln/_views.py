@@ -40,6 +40,7 @@ class View(ctypes.Structure):
 
 
 stored_tensor = function("bitkiln_private_checkpoint_tensor", c_void_p, c_char_p, result=View)
+stored_outline = function("bitkiln_private_checkpoint_outline", c_void_p, c_char_p, result=View)
 
 
 def dtype_code(dtype: torch.dtype, name: str = "dtype") -> int:

@@ -1,6 +1,7 @@
 // For saving a model.
 
 #include "api/boundary.hpp"
+#include "api/checkpoint_handle.hpp"
 #include "formats/writers/fingerprint.hpp"
 #include "formats/writers/gptq.hpp"
 #include "formats/writers/module_writer.hpp"
@@ -42,6 +43,18 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_weight_fingerprint(const bitkiln_
 BITKILN_PRIVATE bitkiln_status bitkiln_private_fingerprint(const void* data, int64_t bytes,
                                                            uint64_t* result) {
   return guard([&] { *result = fingerprint(data, bytes); });
+}
+
+// Unlike bitkiln_private_checkpoint_tensor, it gives no data, and so outlasts a change to the file.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_outline(
+    const bitkiln_checkpoint* checkpoint, const char* name, bitkiln_tensor* outline) {
+  return guard([&] {
+    const auto found = checkpoint->value.tensors().find(name);
+    if (found == checkpoint->value.tensors().end()) {
+      fail<FormatError>("the checkpoint has no tensor {}", name);
+    }
+    *outline = view_of(found->second.outline);
+  });
 }
 
 // Only the types and shapes of `outlines` are read.

@@ -580,6 +580,15 @@ def test_a_module_on_disk_notices_a_change(tmp_path):
             use()
 
 
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_a_model_pickled_before_origins_were_kept(tmp_path, family):
+    model = bitkiln.from_pretrained(source := write(tmp_path, family=family))
+    del model._bitkiln_origin
+    method = pickle.loads(b"cbitkiln.integrations.transformers._saving\nsave_pretrained\n.")
+    method(model, tmp_path / "saved")
+    assert as_bytes(tmp_path / "saved") == as_bytes(source)
+
+
 def test_a_copy_saves_itself(tmp_path):
     model = bitkiln.from_pretrained(write(tmp_path, "exl3"))
     for name, twin in [

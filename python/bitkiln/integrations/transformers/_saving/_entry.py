@@ -50,7 +50,12 @@ def forget_quantization(model: Any) -> None:
 
 def _origin_of(model: Any) -> tuple[Origin | None, str]:
     found: tuple[Origin | None, str] | None = vars(model).get("_bitkiln_origin")
-    return found or (Origin(dict(getattr(model.config, "quantization_config", {}))), "")
+    if found is not None:
+        return found
+    # A model that an earlier release pickled knows only the stored names of its layers.
+    sources = (source for each in model.hf_quantizer.sources.values() for source in each)
+    names = {f"{source.name}.weight": f"{source.target}.weight" for source in sources}
+    return Origin(dict(model.config.quantization_config), names=names), ""
 
 
 def save_pretrained(

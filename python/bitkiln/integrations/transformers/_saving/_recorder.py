@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._file_names import QUANTIZATION_CONFIGS
-from bitkiln._views import _DTYPES, stored_tensor
+from bitkiln._views import _DTYPES, stored_outline, stored_tensor
 from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._accounting import is_saved_class
 from bitkiln.integrations.transformers._plan import Plan
@@ -145,7 +145,7 @@ class Recorder:
         return names
 
     def _outline(self, name: str) -> Outline:
-        view = stored_tensor(self._checkpoint._handle, name)
+        view = stored_outline(self._checkpoint._handle, name)
         return Outline(_DTYPES[view.dtype], tuple(view.shape[: view.ndim]))
 
     def _take_fingerprints(self, tensors: Iterable[str]) -> None:
