@@ -20,7 +20,7 @@ function(bitkiln_cpu_kernels isa)
 endfunction()
 
 set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp step_elements.cpp
-               step_products.cpp)
+               step_products.cpp trellis_row.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)

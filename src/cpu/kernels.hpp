@@ -59,11 +59,38 @@ struct SpanProduct {
   const uint8_t* unit_in_block;  // [slots], if it is ragged
 };
 
+// One span's entries of a panel's tables.
+struct SpanTables {
+  int units;
+  ScaleKind kind;
+  const std::byte* scales;
+  const float* unit_factors;
+  const std::byte* zero_points;  // or null
+  bool narrow_zero_points;
+  int offset;                // added to each zero point
+  bool repeats_zero_points;  // see SpanKernel; `offset` is then unused
+};
+
+// SpanProduct's formula for one row, over any number of spans of a segment. The kernel reads the
+// tables as they are stored, and adds the products of all the row's parts to the same sums.
+struct RowProduct {
+  const std::byte* codes;
+  int slots;
+  int unit;
+  int parts;  // 1 or kLimbs
+  bool streams_into_l2;
+  SpanTables tables;       // of the first span
+  const uint32_t* x;       // [spans][parts][kSpan / depth]
+  const UnitTerms* terms;  // [spans][parts][kSpanUnits]
+  float* sums;             // [kPanel]
+};
+
 // What decides the decoder of a segment.
 struct CodeKind {
   Element element;
   int bits;
   bool rounds_to_int8;
+  int unit;
   bool off_centre;  // integers whose zero point is not always the middle code
 };
 
@@ -75,8 +102,9 @@ struct SpanKernel {
   int fused_rows;  // up to this many rows, codes are decoded in registers and not into a buffer
   bool raises_weights = false;         // for codes that round: each operand is its weight plus 128
   bool subtracts_zero_points = false;  // as it decodes, taking them from inner_offsets
-  bool repeats_zero_points =
-      false;  // each entry there is no float, but four bytes of the zero point
+  // Each entry there is no float, but four bytes of the zero point.
+  bool repeats_zero_points = false;
+  void (*multiply_row)(const RowProduct& product) = nullptr;  // quicker, where it exists
 };
 
 // One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.
@@ -100,18 +128,6 @@ struct Engine {
   // If not null, a thread calls these around its products of more than `fused_rows` rows.
   void (*claim_registers)(int unit);
   void (*release_registers)();
-};
-
-// One span's entries of a panel's tables.
-struct SpanTables {
-  int units;
-  ScaleKind kind;
-  const std::byte* scales;
-  const float* unit_factors;
-  const std::byte* zero_points;  // or null
-  bool narrow_zero_points;
-  int offset;                // added to each zero point
-  bool repeats_zero_points;  // see SpanKernel; `offset` is then unused
 };
 
 // What follows the matrix for a run of channels. Each table may be null.
@@ -143,7 +159,8 @@ struct RowKernels {
                         UnitTerms* terms);
   // Fills limbs[kLimbs][kSpan] and their terms[kLimbs][kSpanUnits]. If they would not hold the
   // values exactly, the terms are zero and it returns false.
-  bool (*split_units)(const float* values, int count, int unit, float* limbs, UnitTerms* terms);
+  bool (*split_units)(const float* values, int count, int unit, float factor, float* limbs,
+                      UnitTerms* terms);
   // Moves the part of each value that a bf16 holds to `heads`. Three such parts make any float.
   void (*peel)(float* values, int count, float* heads);
   // Stores values · channel_factors · row_factor + bias.

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
+#include <vector>
 
 #include "core/arithmetic.hpp"
 #include "cpu/steps.hpp"
@@ -70,7 +72,7 @@ class SpanMultiplier {
     product_.rows = static_cast<int>(rows * parts_);
     product_.scales = layout_.format().rounds_to_int8 ? kConstant<1>.data() : scales_.data();
     product_.keeps_order = batch.layer.options.batch_invariant;
-    product_.streams_into_l2 = streams_into_l2();
+    product_.streams_into_l2 = batch.layer.streams_into_l2;
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
   }
@@ -180,7 +182,7 @@ void sum_whole_rows(const Batch& batch, const Block& block) {
   product.slots = product.unit = kSpan;
   product.rows = static_cast<int>(block.rows);
   product.scales = kConstant<1>.data();
-  product.streams_into_l2 = streams_into_l2();
+  product.streams_into_l2 = batch.layer.streams_into_l2;
   product.inner_scales = scales.data();
   product.inner_offsets = offsets.data();
   for (int64_t index = 0; index < std::ssize(layout.spans()); ++index) {
@@ -225,6 +227,53 @@ void sum_limbs(const Batch& batch, const Block& block) {
   }
 }
 
+// For a batch of one row: adds the product of its spans from `first` to `end`, of one segment.
+void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t panel,
+                     int64_t first, int64_t end, float* sums) {
+  const Layout& layout = batch.layer.layout;
+  const MatrixFormat& format = layout.format();
+  const Span& span = layout.spans()[first];
+  const Span& last = layout.spans()[end - 1];
+  const SpanKernel& kernel = operands.method->kernels[span.segment];
+  const std::byte* matrix = batch.call.packed + batch.layer.blueprint.matrix_offset;
+  const float* unit_factors = batch.layer.blueprint.unit_factors.in(batch.call.packed);
+  const bool has_table = format.has_zero_points;
+  const SpanTables tables{
+      .units = span.units,
+      .kind = format.scales,
+      .scales = matrix + layout.scales_at(panel, span.first_unit),
+      .unit_factors = unit_factors != nullptr ? unit_factors + span.first_unit : nullptr,
+      .zero_points = has_table ? matrix + layout.zero_points_at(panel, span.first_unit) : nullptr,
+      .narrow_zero_points = layout.narrow_zero_points(),
+      .offset = (has_table ? 0 : format.segments[span.segment].zero_point) - kernel.centre,
+      .repeats_zero_points = false};
+  kernel.multiply_row({matrix + layout.codes_at(panel, span.first_word),
+                       static_cast<int>(last.first_slot + last.slots - span.first_slot), span.unit,
+                       operands.parts, batch.layer.streams_into_l2, tables,
+                       batch.cells(operands, first, 0), batch.terms(operands, first, 0), sums});
+}
+
+// The same as sum_whole_rows() or sum_limbs(), in as few calls of the row kernels as can be.
+void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& operands) {
+  const std::vector<Span>& spans = batch.layer.layout.spans();
+  const auto is_unsplit = [&](int64_t span) { return batch.plan.limbs && batch.unsplit(span, 0); };
+  std::optional<SpanMultiplier> whole;
+  for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
+    for (int64_t first = 0, end = 1; first < std::ssize(spans); first = end++) {
+      if (is_unsplit(first)) {
+        if (!whole) whole.emplace(batch, batch.plan.whole, 1);
+        whole->add(first, panel, 0, block.sums_of(i, 0));
+        continue;
+      }
+      while (end < std::ssize(spans) && spans[end].segment == spans[first].segment &&
+             !is_unsplit(end)) {
+        ++end;
+      }
+      add_row_product(batch, operands, panel, first, end, block.sums_of(i, 0));
+    }
+  }
+}
+
 const float* table_from(const Batch& batch, const SideTable<float>& table, int64_t channel) {
   return table ? table.in(batch.call.packed) + channel : nullptr;
 }
@@ -254,8 +303,14 @@ void write_outputs(const Batch& batch, const Block& block, int64_t panel) {
                 bias_from(batch, channel, count, bias.data())};
   const float* output_scales = table_from(batch, blueprint.output_scales, channel);
   const int64_t y_stride = blueprint.out_features() * size_of(batch.call.dtype);
+  const int64_t y_bytes = count * size_of(batch.call.dtype);
   std::byte* y = output_at(batch, block.first_row, channel);
   for (int64_t row = 0; row < block.rows; ++row) {
+    // Each row's part of y is in other cache lines, which the hardware does not foresee.
+    constexpr int64_t kRowsAhead = 8;
+    for (int64_t byte = 0; row + kRowsAhead < block.rows && byte < y_bytes; byte += 64) {
+      __builtin_prefetch(y + (row + kRowsAhead) * y_stride + byte, 1);
+    }
     float* sums = block.sums_of(panel, row);
     if (output_scales != nullptr) kernels.multiply(sums, count, output_scales);
     finish.row_factor = batch.row_factor(block.first_row + row);
@@ -276,14 +331,18 @@ void write_products(const Batch& batch, const Block& block, int64_t panel) {
 }
 
 void multiply_block(const Batch& batch, const Block& block) {
+  const Plan::Operands& preferred = batch.plan.limbs ? batch.plan.limbs : batch.plan.whole;
+  const bool has_row_kernel = batch.rows == 1 && preferred.method->has_row_kernels;
   start_sums(batch, block);
   if (batch.layer.layout.format().is_ragged()) {
     sum_ragged_rows(batch, block);
+  } else if (has_row_kernel) {
+    sum_one_row(batch, block, preferred);
   } else {
     (batch.plan.limbs ? sum_limbs : sum_whole_rows)(batch, block);
   }
   for (int64_t panel = 0; panel < block.panels; ++panel) {
-    add_up_parts(batch, block, panel);
+    if (!has_row_kernel) add_up_parts(batch, block, panel);
     (batch.layer.after ? write_products : write_outputs)(batch, block, panel);
   }
 }

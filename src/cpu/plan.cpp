@@ -33,14 +33,16 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
     const bool off_centre =
         format.element == Element::kInteger &&
         (format.has_zero_points || segment.zero_point != 1 << (segment.bits - 1));
-    method.kernels.push_back(
-        engine->kernel_for({format.element, segment.bits, format.rounds_to_int8, off_centre}));
+    method.kernels.push_back(engine->kernel_for(
+        {format.element, segment.bits, format.rounds_to_int8, segment.unit, off_centre}));
     if (method.kernels.back().multiply == nullptr) return std::nullopt;
+    if (method.kernels.back().multiply_row == nullptr) method.has_row_kernels = false;
   }
   return method;
 }
 
 bool splitting_pays(const Method& method, const MatrixFormat& format, int64_t rows) {
+  if (rows == 1 && method.has_row_kernels) return true;
   const Engine::Splitting& limits = method.engine->splitting;
   return rows <= limits.most_rows && std::ranges::all_of(format.segments, [&](const Segment& each) {
            return each.unit >= limits.least_unit && each.bits <= limits.most_bits;

@@ -17,6 +17,7 @@ namespace bitkiln::cpu {
 struct Method {
   const Engine* engine;
   std::vector<SpanKernel> kernels;
+  bool has_row_kernels = true;  // every one of them
 
   int64_t row_cells() const { return kSpan / engine->depth; }
 };
@@ -47,7 +48,8 @@ struct Layer {
   HadamardTransform after;
   bool rounds_units;  // each unit of x is rounded to int8 with a step of its own
   bool rounds;        // that, or the format itself rounds x
-  bool keeps_bits;    // the entries of x reach the matrix as they are
+  bool streams_into_l2 = cpu::streams_into_l2();
+  bool keeps_bits;  // the entries of x reach the matrix as they are
 
   // Each is present if this CPU has the engine, and the engine a kernel for these codes.
   std::optional<Method> fp32;

@@ -35,7 +35,8 @@ bool encode_limbs(const Batch& batch, int64_t index, int64_t row, const float* v
   const Plan::Operands& limbs = batch.plan.limbs;
   alignas(64) std::array<float, size_t{kLimbs} * kSpan> digits;
   const bool exact = batch.layer.kernels.rows->split_units(
-      values, span.slots, span.unit, digits.data(), batch.terms(limbs, index, row));
+      values, span.slots, span.unit, limbs.method->kernels[span.segment].factor, digits.data(),
+      batch.terms(limbs, index, row));
   for (int64_t limb = 0; limb < kLimbs; ++limb) {
     limbs.method->engine->encode(digits.data() + limb * kSpan, span.slots,
                                  batch.cells(limbs, index, row) + limb * limbs.method->row_cells());

@@ -91,9 +91,28 @@ TEST_P(Formats, EveryTrellisMatches) {
   }
 }
 
+TEST_P(Formats, ARowOfTrellisCodesHasTheSameBitsAlone) {
+  const CpuLayer layer = pack(random_weight_of(Element::kTrellisMcg, {256, 80, 3, 256}));
+  const Tensor x = random_normal(DType::kF32, {7, 256});
+  EXPECT_TRUE(layer(rows_of(x, 3, 1)) == rows_of(layer(x), 3, 1));
+}
+
+// Products of bytes are summed in 16 bits on some sets, and these are the largest there can be.
+TEST_P(Formats, TheLargestFp4CodesMeetTheLargestLimbs) {
+  for (const uint8_t code : {7, 15}) {
+    Weight weight = random_weight_of(Element::kE2M1, {256, 16, 4, 128});
+    std::fill_n(weight.codes.words.mutable_data<uint8_t>(), 256 * 16 / 2, code * 0x11);
+    for (const float entry : {-1.96875F, 1.96875F, 1 + 0x1p-7F}) {
+      const Tensor x = filled(DType::kBF16, {1, 256}, entry);
+      EXPECT_LE(relative_error(pack(weight)(x), reference_multiply(weight, x, own_threads())),
+                tolerance(DType::kBF16));
+    }
+  }
+}
+
 TEST_P(Formats, RoundedCodesMatch) {
   for (const int bits : {3, 4, 8}) {
-    for (const int group_size : {16, 128, 256}) {
+    for (const int group_size : {16, 32, 128, 256}) {
       for (const bool rounds_rows : {true, false}) {
         Weight weight = random_weight({256, 70, bits, group_size, group_size != 16});
         weight.final_scale.values = random_normal(DType::kF32, {70, 1});

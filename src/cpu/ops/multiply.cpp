@@ -21,6 +21,8 @@ class Product {
   virtual int64_t scratch_floats() const = 0;
   virtual int64_t strips() const = 0;
   virtual bool has_last_pass() const { return false; }
+  // Those of the strips from `first` to `end`, or else to the end of their block of rows.
+  virtual Weights weights(int64_t first, int64_t end) const = 0;
 
   virtual void prepare(int64_t row, std::byte* operands, float* scratch) const = 0;
   virtual void multiply(int64_t first, int64_t end, std::byte* operands, float* scratch) const = 0;
@@ -44,6 +46,15 @@ class PackedProduct final : public Product {
   int64_t scratch_floats() const override { return plan_.scratch_bytes / 4; }
   int64_t strips() const override { return count_strips(batch_of(call_)); }
   bool has_last_pass() const override { return static_cast<bool>(layer_.after); }
+
+  Weights weights(int64_t first, int64_t end) const override {
+    const Layout& layout = layer_.layout;
+    const std::byte* matrix = call_.packed + layer_.blueprint.matrix_offset;
+    const int64_t panel = first % layout.panels();
+    const int64_t end_panel = std::min(panel + end - first, layout.panels());
+    return {{matrix + layout.codes_at(panel, 0), matrix + layout.codes_at(end_panel, 0)},
+            {matrix + layout.scales_at(panel, 0), matrix + layout.scales_at(end_panel, 0)}};
+  }
 
   void prepare(int64_t row, std::byte* operands, float* scratch) const override {
     prepare_row(batch_of(call_in(operands)), row, scratch);
@@ -89,6 +100,14 @@ class DenseProduct final : public Product {
   int64_t operand_bytes() const override { return 4 * rows_ * matrix_.inputs; }
   int64_t scratch_floats() const override { return (block_rows_ + 1) * kStripChannels; }
   int64_t strips() const override { return ceil_div(rows_, block_rows_) * block_strips_; }
+
+  Weights weights(int64_t first, int64_t end) const override {
+    const int64_t channel = first % block_strips_ * kStripChannels;
+    const int64_t end_channel = std::min(channel + (end - first) * kStripChannels, matrix_.outputs);
+    return {{program_.at(matrix_.weights, channel * matrix_.inputs),
+             program_.at(matrix_.weights, end_channel * matrix_.inputs)},
+            {}};
+  }
 
   void prepare(int64_t row, std::byte* operands, float* /*scratch*/) const override {
     program_.load(program_.at(op_.x, first_row_ + row), matrix_.inputs, x_of(operands, row));
@@ -142,6 +161,19 @@ struct Member {
   int64_t end_strip;
 };
 
+std::vector<Weights> weights_of_shares(const std::vector<Member>& members, int workers) {
+  const int64_t strips = members.back().end_strip;
+  std::vector<Weights> weights;
+  for (int worker = 0; worker < workers; ++worker) {
+    const int64_t first = strips * worker / workers;
+    const int64_t end = strips * (worker + 1) / workers;
+    const Member& member = *std::ranges::upper_bound(members, first, {}, &Member::end_strip);
+    weights.push_back(
+        member.product->weights(first - member.first_strip, end - member.first_strip));
+  }
+  return weights;
+}
+
 void add_batch(Program& program, std::span<const ops::Multiply* const> siblings, int64_t first_row,
                int64_t rows) {
   const auto members = std::make_shared<std::vector<Member>>();
@@ -182,6 +214,7 @@ void add_batch(Program& program, std::span<const ops::Multiply* const> siblings,
                              arena.bytes() + each.operands, scratch);
     }
   });
+  program.set_weights(weights_of_shares(*members, program.workers));
   if (!has_last_pass) return;
   // This reads the operands' arena, so it must end before any row of the next product is prepared.
   program.add_stage("transform", rows, [&arena, members](int64_t row, int64_t end, float* scratch) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/step_ops.hpp"
@@ -49,6 +50,9 @@ class Program {
   void add_stage(std::string name, std::function<int64_t()> count_items, RunItems run,
                  int64_t grain = 1);
   void add_stage(std::string name, int64_t items, RunItems run, int64_t grain = 1);
+
+  // Sets Stage::weights of the stage that was added last.
+  void set_weights(std::vector<Weights> weights) { stages_.back().weights = std::move(weights); }
 
   // Work that goes through about `floats` numbers in each row. It joins such work just before it
   // on as many rows, with no barrier in between, so it may depend only on its own row of that.

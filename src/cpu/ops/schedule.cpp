@@ -54,7 +54,29 @@ void Schedule::work(int worker) {
     for (int i = 0; i < workers_ && current_stage_.load(std::memory_order_relaxed) == stage; ++i) {
       if (drain(stage, (worker + i) % workers_, worker)) open_from(stage + 1, worker);
     }
+    fetch_ahead(stage, worker);
     await_change(current_stage_, stage);
+  }
+}
+
+// Memory would otherwise lie idle while one worker runs the small stages between two products.
+void Schedule::fetch_ahead(uint32_t stage, int worker) const {
+  constexpr size_t kMostBytes = 192 << 10;  // well within a second-level cache
+  constexpr size_t kPieceBytes = 2 << 10;
+  const auto is_waiting = [&] { return current_stage_.load(std::memory_order_relaxed) == stage; };
+  if (!is_waiting()) return;
+  const auto next = std::find_if(stages_.begin() + stage + 1, stages_.end(),
+                                 [](const Stage& each) { return !each.weights.empty(); });
+  if (next == stages_.end()) return;
+  const auto [codes, scales] = next->weights[worker];
+  const size_t end = std::min(codes.size(), kMostBytes);
+  for (size_t code = 0, scale = 0; code < end && is_waiting();) {
+    for (const size_t piece_end = std::min(code + kPieceBytes, end); code < piece_end; code += 64) {
+      __builtin_prefetch(&codes[code], 0, 2);
+    }
+    for (; scale < scales.size() && scale * codes.size() < code * scales.size(); scale += 64) {
+      __builtin_prefetch(&scales[scale], 0, 2);
+    }
   }
 }
 

@@ -1,14 +1,22 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/threads.hpp"
 
 namespace bitkiln::cpu {
+
+// The codes that a worker's share of a stage starts with, and their scales.
+struct Weights {
+  std::span<const std::byte> codes;
+  std::span<const std::byte> scales;
+};
 
 // Items of work that may run at once. None starts before all of the previous stage's have ended.
 // The functions may not throw.
@@ -19,6 +27,8 @@ struct Stage {
   std::function<void(int64_t first, int64_t end, int worker)> run;
   // Fewer items than this are not worth another thread.
   int64_t grain = 1;
+  // For each worker, if known. It fetches them while it waits for the stages before.
+  std::vector<Weights> weights = {};
 };
 
 // Runs stages one after another, in a single parallel region.
@@ -57,6 +67,7 @@ class Schedule {
   };
 
   void work(int worker);
+  void fetch_ahead(uint32_t stage, int worker) const;
   void open_from(uint32_t stage, int worker);
   // Runs what is left of the owner's share, and returns whether that ended the stage.
   bool drain(uint32_t stage, int owner, int worker);

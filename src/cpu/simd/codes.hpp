@@ -88,22 +88,19 @@ struct OffCentreCodes : Quads<kBits> {
   }
 };
 
-// These differences do not fit a byte. A code in the lowest bits of the float 2^23 makes it
-// 2^23 + code, and the zero points come as such floats too.
+// These differences do not fit a byte, so the zero points come as floats.
 template <>
 struct OffCentreCodes<8> : Quads<8> {
   static constexpr bool kSubtracts = true;
-  static constexpr int kCentre = -(1 << 23);
+  static constexpr int kCentre = 0;
   static constexpr float kFactor = 1;
 
   BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot, U32 zero_points) {
-    constexpr auto kExponent = __builtin_bit_cast(uint32_t, 0x1p23F);
     const U32 all = quad(codes, channel, slot);
     const auto byte = static_cast<uint32_t>(slot % 4);
-    if (byte == 3) return as<F32>(all >> 24 | kExponent) - as<F32>(zero_points);
-    const U32 picks = (lane_numbers() & 3) * 0x04000004 + (0x03808000 + byte);
-    const Bytes raised = shuffle(as<Bytes>((all & 0xFFFFFF) | kExponent), as<Bytes>(picks));
-    return as<F32>(raised) - as<F32>(zero_points);
+    const U32 picks = (lane_numbers() & 3) * 4 + (0x80808000 + byte);
+    const U32 code = byte == 3 ? all >> 24 : as<U32>(shuffle(as<Bytes>(all), as<Bytes>(picks)));
+    return to_float(byte == 0 ? all & 255 : code) - as<F32>(zero_points);
   }
 };
 

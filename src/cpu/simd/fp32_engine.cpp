@@ -52,6 +52,7 @@ struct Rounded {
 
 template <Element kCodebook>
 void multiply_trellis(const SpanProduct& span) {
+  if (span.rows == 1) return multiply_trellis_row(kCodebook, span);
   multiply_buffered<Fp32>(
       span, [](const SpanProduct& product, int channel, Decoded<Fp32>& decoded) {
         decode_trellis<kCodebook, kTileWidth>(product, channel, reinterpret_cast<float*>(decoded));
@@ -61,11 +62,11 @@ void multiply_trellis(const SpanProduct& span) {
 SpanKernel kernel_for(const CodeKind& kind) {
   switch (kind.element) {
     case Element::kTrellis3Inst:
-      return {multiply_trellis<Element::kTrellis3Inst>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellis3Inst>, 1, 0, 1};
     case Element::kTrellisMcg:
-      return {multiply_trellis<Element::kTrellisMcg>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellisMcg>, 1, 0, 1};
     case Element::kTrellisMul1:
-      return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 0};
+      return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 1};
     default:
       return kind.rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(kind.bits)
                                  : kernel_without_offsets<Plain>(kind);

@@ -1,5 +1,8 @@
-// Dot products of bytes, for integer codes and rows that are rounded or split to int8.
+// Dot products of bytes, for integer or FP4 codes, and rows that are rounded or split to int8.
 #include "cpu/simd/engine.hpp"
+#include "cpu/simd/narrow_tiles.hpp"
+#include "cpu/simd/one_row.hpp"
+#include "cpu/simd/rounded_row.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
@@ -8,6 +11,19 @@ namespace {
 // i.
 constexpr ptrdiff_t kQuarterWords = ptrdiff_t{kSpanUnits} * kPanel;
 using WeightTables = float[4 * kQuarterWords];
+
+// Twice an FP4 value is an integer from -12 to 12, so 12 more makes an unsigned operand.
+struct RaisedE2M1Codes : Quads<4> {
+  static constexpr int kLargest = 24;
+
+  BITKILN_INLINE static U32 quad(const std::byte* codes, int channel, int slot) {
+    constexpr uint32_t kOperands[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
+    U32 table{};
+    BITKILN_UNROLL
+    for (int i = 0; i < kLanes; ++i) table[i] = kOperands[i % 4];
+    return as<U32>(shuffle(as<Bytes>(table), as<Bytes>(Quads<4>::quad(codes, channel, slot))));
+  }
+};
 
 // For unsigned operands of up to kWidth bits.
 template <int kWidth>
@@ -85,50 +101,71 @@ struct Int8 {
 template <int kBits>
 using Int8For = Int8<(BITKILN_HAS_BYTE_DOT ? 8 : max(kBits, 5))>;
 
+constexpr int kFusedRows = 4;
+
+template <class Codes>
+void multiply_integers(const SpanProduct& product) {
+  if constexpr (kRegisters == 16 && !BITKILN_HAS_BYTE_DOT && Codes::kBits <= 4) {
+    if (product.rows > kFusedRows) return multiply_narrow<Codes>(product);
+  }
+  multiply_span<Int8For<Codes::kBits>, Codes, kFusedRows>(product);
+}
+
 struct Plain {
   template <class Codes>
   static SpanKernel of() {
     using Arithmetic = Int8For<Codes::kBits>;
-    constexpr int kFusedRows = 4;
-    return {multiply_span<Arithmetic, Codes, kFusedRows>, 1, Arithmetic::template kCentre<Codes>,
-            kFusedRows};
+    return {multiply_integers<Codes>, 1, Arithmetic::template kCentre<Codes>, kFusedRows};
   }
 };
+
+// Wider codes keep the memory busy without a kernel of their own.
+template <int kBits = 4>
+RowKernel integer_row_kernel(int bits, int unit) {
+  if constexpr (kBits > 2) {
+    if (bits < kBits) return integer_row_kernel<kBits - 1>(bits, unit);
+  }
+  return bits == kBits ? row_kernel<Quads<kBits>, (1 << kBits) - 1>(unit) : nullptr;
+}
+
+SpanKernel fp4_kernel(int unit) {
+  using Codes = RaisedE2M1Codes;
+  SpanKernel kernel{multiply_span<Int8For<5>, Codes, kFusedRows>, 0.5F, -Codes::kLargest / 4,
+                    kFusedRows};
+  kernel.multiply_row = row_kernel<Codes, Codes::kLargest>(unit);
+  return kernel;
+}
 
 constexpr int kRoundedFusedRows = 2;
 
 // A unit has many more codes than they have values, so each value is rounded only once.
 void multiply_rounded(const SpanProduct& shared) {
-  using Codes = RoundedCodes<4>;
+  if (shared.rows == 1 && shared.unit >= kRoundedStep) return multiply_rounded_row(shared);
   alignas(64) WeightTables tables;
-  alignas(
-      64) float ones_or_nans[kQuarterWords];  // a byte cannot tell of a scale that is not finite
+  alignas(64) float ones_or_nans[kQuarterWords];
   for (int entry = 0; entry < shared.slots / shared.unit * kPanel; entry += kLanes) {
     const auto scale = load<F32>(shared.inner_scales + entry);
     const auto offset = load<F32>(shared.inner_offsets + entry);
     BITKILN_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter) {
-      U32 word{};
-      BITKILN_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const F32 code = splat(static_cast<float>(4 * quarter + i - Codes::kCentre));
-        word |= Codes::raised_weight(code, scale, offset) << 8 * i;
-      }
-      // Where codes must be unsigned, the weights stay raised.
-      store(tables + quarter * kQuarterWords + entry,
-            kDotsSignedCodes ? word ^ kEachByte * 128 : word);
+      store(tables + quarter * kQuarterWords + entry, rounded_operands(quarter, scale, offset));
     }
-    store(ones_or_nans + entry, fma(scale, F32{}, splat(1.0F)));
+    store(ones_or_nans + entry, one_or_nan(scale));
   }
   SpanProduct product = shared;
   product.inner_scales = tables;
   product.scales = ones_or_nans;
-  multiply_span<Int8For<8>, Codes, kRoundedFusedRows>(product);
+  multiply_span<Int8For<8>, RoundedCodes<4>, kRoundedFusedRows>(product);
 }
 
 SpanKernel kernel_for(const CodeKind& kind) {
+  if (kind.element == Element::kE2M1 && !kind.rounds_to_int8) return fp4_kernel(kind.unit);
   if (kind.element != Element::kInteger) return {};
-  if (!kind.rounds_to_int8) return integer_kernel<Plain>(kind.bits);
+  if (!kind.rounds_to_int8) {
+    SpanKernel kernel = integer_kernel<Plain>(kind.bits);
+    kernel.multiply_row = integer_row_kernel(kind.bits, kind.unit);
+    return kernel;
+  }
   if (kind.bits != 4) return {};
   return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};
 }

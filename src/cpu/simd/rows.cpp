@@ -1,7 +1,7 @@
 // The steps around the matrix, each over one run of floats.
 #include "cpu/kernels.hpp"
-#include "cpu/simd/codes.hpp"
 #include "cpu/simd/pieces.hpp"
+#include "cpu/simd/tables.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
@@ -102,7 +102,8 @@ void measure_units(float* values, int count, int unit, bool round, float factor,
   }
 }
 
-BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, UnitTerms* terms) {
+BITKILN_INLINE bool split_unit(const float* values, int unit, float factor, float* limbs,
+                               UnitTerms* terms) {
   // Limbs from -128 to 127 reach 0x7F7F7F, a little short of 2^23, hence the margin.
   const uint32_t exponent = as<uint32_t>(unit_peak(values, unit) * 1.01F) & 0x7F800000;
   float step = as<float>(exponent) * 0x1p-22F;
@@ -123,15 +124,16 @@ BITKILN_INLINE bool split_unit(const float* values, int unit, float* limbs, Unit
   }
   BITKILN_UNROLL
   for (int limb = 0; limb < kLimbs; ++limb, step *= 256) {
-    terms[limb * kSpanUnits] = {sum_of_lanes(sums[limb]), step};
+    terms[limb * kSpanUnits] = {sum_of_lanes(sums[limb]) * (1 / factor), step * factor};
   }
   return largest_magnitude(error) == 0;
 }
 
-bool split_units(const float* values, int count, int unit, float* limbs, UnitTerms* terms) {
+bool split_units(const float* values, int count, int unit, float factor, float* limbs,
+                 UnitTerms* terms) {
   bool exact = true;
   for (int i = 0, u = 0; i < count; i += unit, ++u) {
-    exact &= split_unit(values + i, unit, limbs + i, terms + u);
+    exact &= split_unit(values + i, unit, factor, limbs + i, terms + u);
   }
   for (int i = 0; !exact && i < kLimbs * kSpanUnits; ++i) terms[i] = {};
   return exact;
@@ -146,95 +148,8 @@ void peel(float* values, int count, float* heads) {
   }
 }
 
-// Fills table[units][kPanel] with entries(unit, channel).
-template <class Entries>
-[[gnu::flatten]] inline void fill_table(int units, float* table, Entries entries) {
-  for (ptrdiff_t unit = 0; unit < units; ++unit, table += kPanel) {
-    BITKILN_UNROLL
-    for (int c = 0; c < kPanel; c += kLanes) store<F32>(table + c, entries(unit, c));
-  }
-}
-
-// A table is read a few lines at a time, too slowly for the hardware to see a stream in it. A run
-// of panels starts with as many misses as this looks ahead, so it looks no further than it must.
-struct StoredTable {
-  static constexpr ptrdiff_t kSpansAhead = 4;
-
-  const std::byte* first;
-  int units;
-
-  BITKILN_INLINE const std::byte* at(ptrdiff_t unit, int channel, int bits) const {
-    const int offset = channel * bits / 8;
-    const std::byte* entry = first + unit * (kPanel * bits / 8) + offset;
-    if (offset % kCacheLine == 0) prefetch(entry + kSpansAhead * units * (kPanel * bits / 8));
-    return entry;
-  }
-
-  BITKILN_INLINE U32 nibbles(ptrdiff_t unit, int channel) const {
-    constexpr int kHalf = kPanel / 2;
-    const U32 pairs = load_bytes(at(unit, channel % kHalf * 2, 4));
-    return channel < kHalf ? pairs & 15 : pairs >> 4;
-  }
-};
-
-void widen_scales(const SpanTables& tables, float* scales) {
-  const StoredTable table{tables.scales, tables.units};
-  const auto at = [=](ptrdiff_t unit, int channel, int size) {
-    return table.at(unit, channel, 8 * size);
-  };
-  const int units = tables.units;
-  const F32 nan = splat(__builtin_nanf(""));
-  switch (tables.kind) {
-    case ScaleKind::kNone:
-      return fill_table(units, scales, [](ptrdiff_t, int) { return splat(1.0F); });
-    case ScaleKind::kF16:
-      return fill_table(units, scales,
-                        [=](ptrdiff_t u, int c) { return from_half(load<I16>(at(u, c, 2))); });
-    case ScaleKind::kBF16:
-      return fill_table(units, scales,
-                        [=](ptrdiff_t u, int c) { return from_bfloat(load<I16>(at(u, c, 2))); });
-    case ScaleKind::kF32:
-      return fill_table(units, scales, [=](ptrdiff_t u, int c) { return load<F32>(at(u, c, 4)); });
-    case ScaleKind::kE4M3:
-      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
-        using Codes = ByteFloatCodes<Element::kE4M3>;
-        constexpr int32_t kNanBits = 0x43F00000;  // the decoder makes 480 of it
-        const F32 value = Codes::from_shifted(load_signed_bytes(at(u, c, 1)) << 7) * Codes::kFactor;
-        return magnitude_bits(value) == kNanBits ? nan : value;
-      });
-    case ScaleKind::kE8M0:
-      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
-        const U32 exponent = load_bytes(at(u, c, 1));
-        return exponent == 255 ? nan : as<F32>(max(exponent << 23, splat(1U << 22)));
-      });
-    case ScaleKind::kSquared:
-      return fill_table(units, scales, [=, factors = tables.unit_factors](ptrdiff_t u, int c) {
-        const F32 root = to_float(table.nibbles(u, c) + 1);
-        return from_half(to_half(root * root * factors[u]));
-      });
-  }
-}
-
 void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
-  widen_scales(tables, scales);
-  if (tables.zero_points == nullptr) return;
-  const StoredTable table{tables.zero_points, tables.units};
-  const auto fill = [&](auto widened) {
-    if (tables.narrow_zero_points) {
-      fill_table(tables.units, offsets,
-                 [=](ptrdiff_t u, int c) { return widened(table.nibbles(u, c)); });
-    } else {
-      fill_table(tables.units, offsets,
-                 [=](ptrdiff_t u, int c) { return widened(load_bytes(table.at(u, c, 8))); });
-    }
-  };
-  if (tables.repeats_zero_points) {
-    const auto low_bytes = as<Bytes>((lane_numbers() & 3) * 4 * kEachByte);
-    fill([=](U32 zero_points) { return as<F32>(shuffle(as<Bytes>(zero_points), low_bytes)); });
-  } else {
-    const U32 offset = splat(static_cast<uint32_t>(tables.offset));
-    fill([=](U32 zero_points) { return to_float(zero_points + offset); });
-  }
+  widen_units(tables, {0, tables.units}, scales, offsets);
 }
 
 void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool into_l2) {

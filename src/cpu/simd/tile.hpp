@@ -117,7 +117,8 @@ struct PackedChunk {
                                                       inner_offsets + channel);
     } else if constexpr (Codes::kSubtracts) {
       // Each quad loads its operands anew. Keeping them would push sums out of AVX2's registers.
-      const int quad = slot / 4;
+      // Quads of 8 bits share no word, and were timed faster without this.
+      const int quad = Codes::kBits == 8 ? 0 : slot / 4;
       return Arithmetic::template cell<Codes>(unrelated(period, quad), channel, slot,
                                               load<U32>(unrelated(inner_offsets, quad) + channel));
     } else {

@@ -41,6 +41,9 @@ BITKILN_INLINE U32 preceding_words(const uint32_t* last_words, int lane) {
   return as<U32>(gather(reinterpret_cast<const float*>(last_words), as<I32>(before)));
 }
 
+// SpanKernel::multiply for one row, which has the same bits as it would among others.
+void multiply_trellis_row(Element codebook, const SpanProduct& product);
+
 // Fills values[slot][kWidth] for the channels from `channel`.
 template <Element kCodebook, int kWidth>
 void decode_trellis(const SpanProduct& product, int channel, float* values) {

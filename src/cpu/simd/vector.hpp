@@ -85,6 +85,7 @@ BITKILN_INLINE U32 lane_numbers() {
 //   round(v)                      to the nearest integer, with ties to even
 //   permute(v, index)             lane index[i] mod kLanes of v
 //   shuffle(v, index)             byte index[i] of the same 16 bytes of v; 0 if its top bit is set
+//   interleave_low, _high(a, b)   in each 16 bytes, the lanes a0 b0 a1 b1, or a2 b2 a3 b3
 //   choose(v, bit, set, clear)    each byte of `set` where that of v has the bit, else of `clear`
 //   load_bytes, load_signed_bytes kLanes bytes, widened to U32 and to I16
 //   byte_times_128(pairs, index)  of the low or high signed byte of each 16-bit lane

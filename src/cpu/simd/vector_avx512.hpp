@@ -21,6 +21,14 @@ BITKILN_INLINE Bytes shuffle(Bytes v, Bytes index) {
   return as<Bytes>(_mm512_shuffle_epi8(as<__m512i>(v), as<__m512i>(index)));
 }
 
+BITKILN_INLINE U32 interleave_low(U32 a, U32 b) {
+  return as<U32>(_mm512_maskz_unpacklo_epi32(kAll, as<__m512i>(a), as<__m512i>(b)));
+}
+
+BITKILN_INLINE U32 interleave_high(U32 a, U32 b) {
+  return as<U32>(_mm512_maskz_unpackhi_epi32(kAll, as<__m512i>(a), as<__m512i>(b)));
+}
+
 BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   const __mmask64 has = _mm512_test_epi8_mask(as<__m512i>(v), as<__m512i>(Bytes{} + bit));
   return as<Bytes>(_mm512_mask_mov_epi8(as<__m512i>(clear), has, as<__m512i>(set)));

@@ -12,6 +12,10 @@ BITKILN_INLINE F32 permute(F32 v, U32 index) {
   return as<F32>(shuffle(as<Bytes>(v), as<Bytes>((index & 3) * 0x04040404 + 0x03020100)));
 }
 
+BITKILN_INLINE U32 interleave_low(U32 a, U32 b) { return vzip1q_u32(a, b); }
+
+BITKILN_INLINE U32 interleave_high(U32 a, U32 b) { return vzip2q_u32(a, b); }
+
 BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   return (v & bit) != 0 ? set : clear;
 }
