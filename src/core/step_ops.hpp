@@ -228,7 +228,7 @@ struct Score {
 //   min_p   keeps those whose probability is at least this times the largest
 //
 // The choice is then the token with the largest probability / noise. That is a fair draw if the
-// noise is exponential, and it is how torch.multinomial draws.
+// noise is exponential, as in torch.multinomial. If the largest score is not finite, it is -1.
 struct Sampler {
   const float* noise = nullptr;  // [batch, vocabulary]
   float temperature = 1;

@@ -192,7 +192,8 @@ void fold_softmax(const SoftmaxTile& shared) {
     float* const end = tile.scores + tile.keys * kTileColumns;
     I32 key{};
     for (float* scores = tile.scores + query; scores < end; scores += kTileColumns, key += 1) {
-      const F32 score = (key < first) | (key > last) ? splat(-__builtin_inff()) : load<F32>(scores);
+      const auto is_hidden = (key < first) | (key > last);
+      const F32 score = is_hidden ? splat(-__builtin_inff()) : load<F32>(scores);
       store(scores, score);
       peak = max(score, peak);
     }
