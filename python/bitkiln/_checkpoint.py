@@ -38,9 +38,9 @@ _open_files = function(
 )
 _place = function("bitkiln_private_checkpoint_place", c_void_p, c_char_p, result=c_char_p)
 _summary = function("bitkiln_private_checkpoint_summary", c_void_p, c_char_p, result=c_char_p)
-_needs_context, _is_router, _may_stay_unused = (
+_is_router, _may_stay_unused = (
     function(f"bitkiln_private_checkpoint_{question}", c_void_p, c_char_p, result=c_int32)
-    for question in ("needs_context", "is_router", "may_stay_unused")
+    for question in ("is_router", "may_stay_unused")
 )
 _check_nothing_is_left = function("bitkiln_private_checkpoint_check_nothing_is_left", c_void_p)
 _check_is_plain_layer = function(
@@ -103,10 +103,6 @@ class Checkpoint:
             names.append(os.fsdecode(name))
         return names
 
-    @functools.cached_property
-    def _quantized(self) -> frozenset[str]:
-        return frozenset(self.modules)
-
     def linear(
         self,
         name: str,
@@ -150,18 +146,11 @@ class Checkpoint:
                 _read(self._handle, name, in_features, out_features, without_codes, shard)
             )
 
-    def _is_quantized(self, module: str) -> bool:
-        return module in self._quantized
-
     def _place(self, module: str) -> Place:
         return Place(**json.loads(_place(self._handle, module)))
 
     def _summary(self, module: str) -> Summary:
         return Summary(**json.loads(_summary(self._handle, module)))
-
-    def _needs_context(self, module: str) -> bool:
-        """Whether the module's own tensors and the quantization config do not give its weight."""
-        return bool(_needs_context(self._handle, module))
 
     def _is_router(self, module: str) -> bool:
         return bool(_is_router(self._handle, module))

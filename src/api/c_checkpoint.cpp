@@ -129,11 +129,6 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_summary(
   });
 }
 
-BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_needs_context(
-    const bitkiln_checkpoint* checkpoint, const char* module, int32_t* answer) {
-  return guard([&] { *answer = checkpoint->value.needs_context(module); });
-}
-
 BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_is_router(
     const bitkiln_checkpoint* checkpoint, const char* module, int32_t* answer) {
   return guard([&] { *answer = checkpoint->value.is_router(module); });

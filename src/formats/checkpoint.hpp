@@ -44,9 +44,6 @@ class Checkpoint {
   const StoredTensors& tensors() const { return tensors_; }
   std::vector<std::string> tensor_names(std::string_view module) const;
 
-  // Whether reading the module takes more than its own tensors and the quantization config.
-  bool needs_context(std::string_view module) const;
-
   // Whether the module, quantized or not, chooses experts.
   bool is_router(std::string_view module) const;
 

@@ -97,15 +97,16 @@ void Checkpoint::find_modules() {
     }
   }
   for (const auto& [name, place] : modules_) module_names_.push_back(name);
-  if (model_.has_conv1d_layers()) orient_conv1d_layers();
+  orient_conv1d_layers();
 }
 
-// A quantizer may or may not have turned such a layer's FP8 codes to [N, K]. The bias of a layer
+// A quantizer may or may not have turned a Conv1D's FP8 codes to [N, K]. The bias of a layer
 // that is not square tells for all.
 void Checkpoint::orient_conv1d_layers() {
   std::vector<Place*> places;
   std::set<bool> verdicts;
   for (auto& [module, place] : modules_) {
+    if (!model_.is_conv1d(module)) continue;
     const auto weight = tensors_.find(place.prefix + "weight");
     const auto bias = tensors_.find(place.prefix + "bias");
     if (weight == tensors_.end() || bias == tensors_.end()) continue;
@@ -242,12 +243,6 @@ void Checkpoint::check_is_plain_layer(std::string_view module) const {
     fail<FormatError>("{}: no format has a tensor like {}, which may change what the weight means",
                       module, name);
   }
-}
-
-bool Checkpoint::needs_context(std::string_view module) const {
-  const Module found = module_of(module, {});
-  return found.is_transposed || found.has(kInputDivisors) || found.conventions.divisor != 1 ||
-         (found.conventions.head_outputs != 0 && found.has("weight"));
 }
 
 }  // namespace bitkiln

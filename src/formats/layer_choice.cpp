@@ -8,7 +8,6 @@
 #include "core/text.hpp"
 #include "formats/pattern.hpp"
 #include "formats/tensor_names.hpp"
-#include "formats/writers/conversion.hpp"
 #include "formats/writers/gptq.hpp"
 
 namespace bitkiln {
@@ -63,8 +62,9 @@ std::optional<size_t> rank_of(std::string_view module) {
   // Other libraries expect the towers of multimodal models to be dense.
   static const Pattern tower(
       R"(.*(vision|visual|audio|speech|image|video|projector|connector|qformer|perceiver|vqmodel))");
+  static const Pattern in_a_block(R"((.*\.)?\d+\.)");
   if (never.matches(module)) return std::nullopt;
-  if (!is_in_a_block(module)) return 2;
+  if (!in_a_block.matches(module)) return 2;
   return tower.matches(module) ? 1 : 0;
 }
 

@@ -31,6 +31,7 @@ ModelFacts ModelFacts::parse(const Json& config) {
   facts.type = type_of(config);
   const Json* thinker = config.find("thinker_config");
   const Json* language = (thinker == nullptr ? config : *thinker).find("text_config");
+  if (language == nullptr) language = config.find("decoder");
   if (language != nullptr) facts.text_type = type_of(*language);
   for (const Json* part : {&config, language}) {
     if (part == nullptr) continue;
@@ -47,8 +48,10 @@ bool ModelFacts::is_one_of(std::initializer_list<std::string_view> types) const 
   return bitkiln::is_one_of(type, types) || bitkiln::is_one_of(text_type, types);
 }
 
-bool ModelFacts::has_conv1d_layers() const {
-  return is_one_of({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"});
+bool ModelFacts::is_conv1d(std::string_view module) const {
+  const std::string_view layer = module.substr(module.rfind('.') + 1);
+  return is_one_of({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}) &&
+         bitkiln::is_one_of(layer, {"c_attn", "q_attn", "c_proj", "c_fc"});
 }
 
 // The facts about EXL3 are those of exllamav3 1.7.4: `interm_div` and `weight_scale` in its

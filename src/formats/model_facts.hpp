@@ -22,8 +22,8 @@ struct ModelFacts {
 
   bool is_one_of(std::initializer_list<std::string_view> types) const;
 
-  // GPT-2 and its kin store the dense weights of their blocks as [in_features, out_features].
-  bool has_conv1d_layers() const;
+  // GPT-2 and its kin store the dense weights of such layers as [in_features, out_features].
+  bool is_conv1d(std::string_view module) const;
 };
 
 // What some writers do to a module's weight without saying so in its tensors or in their config.

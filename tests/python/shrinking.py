@@ -95,6 +95,10 @@ _SPECIAL = {
     "zaya": {"num_experts_per_tok": 1},
 }
 _FOR_CLASS = {
+    "VisionEncoderDecoderModel": {
+        "encoder": {"model_type": "vit"},
+        "decoder": {"model_type": "gpt2", "add_cross_attention": True, "is_decoder": True},
+    },
     "ReformerModelWithLMHead": {"is_decoder": True},
     "DiffusionGemmaForBlockDiffusion": {"vision_config": {"model_type": "gemma4_vision"}},
 }

@@ -221,3 +221,37 @@ def test_only_enable_changes_transformers_and_it_breaks_nothing(tmp_path):
     command = [sys.executable, "-c", _ENABLE, *paths]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+_REMOTE_CODE = """
+import torch, transformers
+
+class GainedLinear(torch.nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes, bias=False)
+        self.gain = torch.nn.Parameter(torch.ones(self.out_features))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+class TheirModel(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].mlp.up_proj = GainedLinear(128, 256)
+"""
+
+
+def test_a_layer_of_remote_code_keeps_its_own_forward(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    quantized, twin = write_pair(tmp_path)
+    gain = torch.rand(256) + 0.5
+    (quantized / "theirs.py").write_text(_REMOTE_CODE)
+    with_tensors(
+        quantized, {f"{UP}.gain": gain}, auto_map={"AutoModelForCausalLM": "theirs.TheirModel"}
+    )
+    with_tensors(twin, {f"{UP}.weight": read_tensors(twin)[f"{UP}.weight"] * gain[:, None]})
+    with pytest.warns(UserWarning, match="up_proj"):
+        model = bitkiln.from_pretrained(quantized, trust_remote_code=True)
+    assert type(model.get_submodule(UP)).__name__ == "GainedLinear"
+    assert_same_logits(model, load_dense(twin))

@@ -2,7 +2,6 @@
 
 #include "core/error.hpp"
 #include "formats/mapped_file.hpp"
-#include "formats/pattern.hpp"
 
 namespace bitkiln {
 
@@ -26,15 +25,6 @@ std::optional<Json> read_model_config(const Checkpoint& checkpoint) {
   const std::filesystem::path path = checkpoint.directory() / "config.json";
   if (!is_listed(path)) return std::nullopt;
   return parse_json_object(map_file(path, kMaxConfigBytes).bytes, path.native());
-}
-
-bool stores_transposed(const std::optional<Json>& model_config) {
-  return model_config && ModelFacts::parse(*model_config).has_conv1d_layers();
-}
-
-bool is_in_a_block(std::string_view module) {
-  static const Pattern numbered(R"((.*\.)?\d+\.)");
-  return numbered.matches(module);
 }
 
 }  // namespace bitkiln

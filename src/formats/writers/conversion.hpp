@@ -50,10 +50,4 @@ Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType>
 
 std::optional<Json> read_model_config(const Checkpoint& checkpoint);
 
-// GPT-2 and its kin store the dense weights of their blocks as [in_features, out_features].
-bool stores_transposed(const std::optional<Json>& model_config);
-
-// Whether the name has a number for a part, as "model.layers.3.mlp.up_proj" does.
-bool is_in_a_block(std::string_view module);
-
 }  // namespace bitkiln

@@ -21,7 +21,7 @@ constexpr int64_t kPieceGrain = 128;  // EXL3 mixes that many outputs
 // What config.json tells of the dense model.
 class DenseModel {
  public:
-  explicit DenseModel(const std::optional<Json>& config) : transposed_(stores_transposed(config)) {
+  explicit DenseModel(const std::optional<Json>& config) {
     if (!config) return;
     for (const Json* part :
          {config->find("vision_config"), config->find("text_config"), &*config}) {
@@ -30,7 +30,6 @@ class DenseModel {
   }
 
   DType dtype() const { return dtype_; }
-  bool is_transposed(std::string_view module) const { return transposed_ && is_in_a_block(module); }
 
   // EXL2 and EXL3 do not record a layer's size before padding, but it is one of the model's.
   int64_t size_before_padding(std::string_view module, int64_t stored, int64_t multiple) const {
@@ -69,7 +68,6 @@ class DenseModel {
     sizes_.erase(0);
   }
 
-  bool transposed_;
   DType dtype_ = DType::kF16;
   std::set<int64_t> sizes_;
 };
@@ -129,7 +127,7 @@ void add_module(Conversion& plan, const Checkpoint& source, const std::string& m
   const ReadOptions sizes = true_sizes(module, summary, model, shapes);
   const std::string& prefix = place.prefix;
   const std::string name = place.dense_name();
-  const bool is_transposed = place.is_transposed || model.is_transposed(module);
+  const bool is_transposed = place.is_transposed || source.model().is_conv1d(module);
   if (place.expert == 0) {
     Shape shape{sizes.out_features, sizes.in_features};
     Shape bias_shape{sizes.out_features};

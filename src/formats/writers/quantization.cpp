@@ -51,11 +51,10 @@ Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme) {
   Conversion plan;
   plan.skipped_modules = choice.odd_sized;
   plan.model_config = read_model_config(dense);
-  const bool is_transposed = stores_transposed(plan.model_config);
   for (const auto& [name, tensor] : dense.tensors()) {
     const std::string module = name.substr(0, name.rfind('.'));
     if (name.ends_with(kWeightSuffix) && std::ranges::binary_search(choice.rounded, module)) {
-      add_module(plan, module, tensor, is_transposed, scheme);
+      add_module(plan, module, tensor, dense.model().is_conv1d(module), scheme);
     } else {
       plan.copy(name, tensor);
     }
