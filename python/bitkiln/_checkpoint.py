@@ -178,9 +178,9 @@ class Checkpoint:
         """A stored tensor's type and shape, on the meta device."""
         import torch
 
-        from bitkiln._views import _DTYPES, stored_tensor
+        from bitkiln._views import _DTYPES, stored_outline
 
-        view = stored_tensor(self._handle, name)
+        view = stored_outline(self._handle, name)
         return torch.empty(view.shape[: view.ndim], dtype=_DTYPES[view.dtype], device="meta")
 
     def _tensor(self, name: str) -> torch.Tensor:
