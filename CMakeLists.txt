@@ -18,7 +18,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/dependencies.cmake)
 include(cmake/components.cmake)
 
-set(BITKILN_COMPONENTS core formats jit cpu cuda model api torch)
+set(BITKILN_COMPONENTS
+  base weight backend jit builder formats quantize cpu cuda layer model gptqmodel api torch)
 foreach(component IN LISTS BITKILN_COMPONENTS)
   add_subdirectory(src/${component})
 endforeach()

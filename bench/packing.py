@@ -15,7 +15,7 @@ from gptqmodel.quantization.dtype import _load_floatx_cpu_ops
 
 import bitkiln
 from bitkiln._bench.tables import format_table
-from bitkiln._weight import Weight
+from bitkiln._binding.weight import Weight
 
 OUTPUTS, INPUTS = 14336, 4096
 THREADS = len(os.sched_getaffinity(0))

@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 
 import bitkiln
 from bitkiln._bench import checkpoints, gpu
+from bitkiln._binding.views import usable_device
 from bitkiln._layout import Options
-from bitkiln._views import usable_device
 
 RANKS = 8
 ROWS = (1, 16, 512)

@@ -1,16 +1,21 @@
-# Writes OUTPUT, a C++ file that defines kernel_headers() with the text of each of FILES, which are
-# relative to ROOT and separated by commas.
+# Writes OUTPUT, a C++ file that defines FUNCTION. That returns the text of each of FILES, which are
+# separated by commas, under its path from ROOT.
 string(REPLACE "," ";" files "${FILES}")
 set(entries "")
-foreach(name IN LISTS files)
-  file(READ ${ROOT}/${name} content)
+foreach(path IN LISTS files)
+  file(READ ${path} content)
+  file(RELATIVE_PATH name ${ROOT} ${path})
   string(APPEND entries "    {\"${name}\", R\"embedded(${content})embedded\"},\n")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"cuda/kernel_source.hpp\"
+file(WRITE ${OUTPUT} "#include \"jit/nvrtc.hpp\"
 
-std::span<const bitkiln::jit::SourceFile> bitkiln::cuda::kernel_headers() {
+namespace bitkiln::cuda {
+
+std::span<const jit::SourceFile> ${FUNCTION}() {
   static constexpr jit::SourceFile kFiles[] = {
 ${entries}  };
   return kFiles;
 }
+
+}  // namespace bitkiln::cuda
 ")

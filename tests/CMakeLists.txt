@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(support)
-foreach(directory core formats jit cpu cuda cuda/ops cuda/runtime fuzz api)
+foreach(directory base weight jit builder formats quantize cpu cuda cuda/ops cuda/runtime gptqmodel
+                  fuzz api)
   add_subdirectory(${directory})
 endforeach()

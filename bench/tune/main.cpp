@@ -1,5 +1,6 @@
-// Times the planner's candidates, and variations of the fastest, and prints them as CSV: the data
-// behind the cost model. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
+// Times the schedule table's candidates, and variations of the fastest, and prints them as CSV: the
+// data behind the cost model. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
+// With fit=1 it then prints the model's constants, fitted to the candidates' times.
 
 #include <algorithm>
 #include <cstdio>
@@ -7,9 +8,10 @@
 #include <map>
 #include <sstream>
 
-#include "core/error.hpp"
-#include "cuda/candidates.hpp"
-#include "cuda/cost_model.hpp"
+#include "base/error.hpp"
+#include "cuda/linear/schedule/candidates.hpp"
+#include "cuda/linear/schedule/cost_model.hpp"
+#include "fit.hpp"
 #include "trial_layer.hpp"
 
 namespace bitkiln::tune {
@@ -17,9 +19,9 @@ namespace {
 
 using cuda::Engine;
 using cuda::KernelShape;
-using cuda::Plan;
 using cuda::Problem;
 using cuda::Scaling;
+using cuda::Schedule;
 
 class Settings {
  public:
@@ -48,12 +50,12 @@ class Settings {
       {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
       {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
       {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"},
-      {"exl2", "0"},           {"exl3", "0"},        {"qqq", "0"}};
+      {"exl2", "0"},           {"exl3", "0"},        {"qqq", "0"},         {"fit", "0"}};
 };
 
 struct Trial {
-  Plan plan;
-  std::string change;  // from the plan that it varies
+  Schedule schedule;
+  std::string change;  // from the schedule that it varies
   Timing timing;
 };
 
@@ -64,30 +66,31 @@ struct Case {
   std::vector<Trial> timed;
 };
 
-// Plans that differ from `base` in one thing that the planner sets by rule.
-std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int rows) {
+// Schedules that differ from `base` in one thing that the schedule table sets by rule.
+std::vector<Trial> variations_of(const Problem& problem, const Schedule& base, int rows) {
   std::vector<Trial> trials;
   const auto vary = [&](const std::string& change, auto edit) {
-    Plan plan = base;
-    edit(plan, plan.shape);
-    const KernelShape& shape = plan.shape;
-    const int stride = shape.teams / shape.stage_blocks;
+    Schedule schedule = base;
+    edit(schedule, schedule.shape);
+    const KernelShape& shape = schedule.shape;
+    const int stride = shape.k_slices / shape.stage_blocks;
     const int least = std::max(2, shape.engine == Engine::kWarpgroups ? 2 * stride : stride);
-    const bool legal = std::min(shape.weight_stages, shape.x_stages) >= least && plan.window >= 0 &&
-                       plan.window <= shape.weight_stages &&
+    const bool legal = std::min(shape.weight_stages, shape.x_stages) >= least &&
+                       schedule.window >= 0 && schedule.window <= shape.weight_stages &&
                        cuda::fits_shared_memory(problem, shape);
-    if (legal) trials.push_back({plan, change, {}});
+    if (legal) trials.push_back({schedule, change, {}});
   };
   const KernelShape& shape = base.shape;
-  const int stride = shape.teams / shape.stage_blocks;
-  vary("same", [](Plan&, KernelShape&) {});
+  const int stride = shape.k_slices / shape.stage_blocks;
+  vary("same", [](Schedule&, KernelShape&) {});
   for (const int step : {-2, -1, 1, 2}) {
-    vary(text("window{:+}", step), [&](Plan& p, KernelShape&) { p.window += step; });
+    vary(text("window{:+}", step), [&](Schedule& p, KernelShape&) { p.window += step; });
   }
   for (const int step : {-1, 2}) {
-    vary(text("x_stages{:+}", step), [&](Plan&, KernelShape& s) { s.x_stages += step * stride; });
+    vary(text("x_stages{:+}", step),
+         [&](Schedule&, KernelShape& s) { s.x_stages += step * stride; });
     vary(text("weight_stages{:+}", step),
-         [&](Plan&, KernelShape& s) { s.weight_stages += step * stride; });
+         [&](Schedule&, KernelShape& s) { s.weight_stages += step * stride; });
   }
   for (const Scaling scaling : {Scaling::kSums, Scaling::kWeights, Scaling::kFolded}) {
     if (scaling == shape.scaling || shape.byte_operands ||
@@ -95,16 +98,17 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int r
         (scaling == Scaling::kSums && (shape.engine == Engine::kWarpgroups || shape.rows > 32)))
       continue;
     vary(text("scaling={}", static_cast<int>(scaling)),
-         [&](Plan&, KernelShape& s) { s.scaling = scaling; });
+         [&](Schedule&, KernelShape& s) { s.scaling = scaling; });
   }
   if (shape.engine == Engine::kWarpgroups) {
-    vary("batch/2", [](Plan&, KernelShape& s) { s.batch_steps /= 2; });
+    vary("batch/2", [](Schedule&, KernelShape& s) { s.batch_steps /= 2; });
   }
   if (shape.on_hopper() && rows <= shape.rows) {
     const int block_bytes = problem.strips * problem.format.largest_record() / base.channel_tiles;
     for (const int kib : {0, 8, 16, 24, 32, 48, 64}) {
-      vary(text("head={}K", kib),
-           [&](Plan& p, KernelShape&) { p.head_start = cuda::pieces(kib * 1024, block_bytes); });
+      vary(text("head={}K", kib), [&](Schedule& p, KernelShape&) {
+        p.head_start = cuda::pieces(kib * 1024, block_bytes);
+      });
     }
   }
 
@@ -114,24 +118,25 @@ std::vector<Trial> variations_of(const Problem& problem, const Plan& base, int r
 void time_waiting(std::vector<Case>& cases, const Stopwatch& stopwatch, int round) {
   std::vector<const cuda::Kernel*> kernels;
   for (const Case& each : cases) {
-    for (const Trial& trial : each.waiting) kernels.push_back(&each.layer->kernel(trial.plan));
+    for (const Trial& trial : each.waiting) kernels.push_back(&each.layer->kernel(trial.schedule));
   }
   cuda::Kernel::load_all(kernels);
   for (Case& each : cases) {
     const Problem& problem = each.layer->problem();
     for (Trial& trial : each.waiting) {
-      trial.timing = each.layer->time(stopwatch, trial.plan, each.rows);
-      const Plan& plan = trial.plan;
-      const KernelShape& s = plan.shape;
+      trial.timing = each.layer->time(stopwatch, trial.schedule, each.rows);
+      const Schedule& schedule = trial.schedule;
+      const KernelShape& s = schedule.shape;
       std::puts(
           text("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{:.2f},{:."
                "2f},{:.1e}",
                problem.blocks, problem.strips, problem.format.largest_record(), each.rows, round,
                trial.change, static_cast<int>(s.engine), static_cast<int>(s.scaling), s.rows,
-               s.warp_strips, s.team_warps, s.teams, s.cluster, s.stage_blocks, s.weight_stages,
-               s.x_stages, s.batch_steps, static_cast<int>(s.stages_outputs), plan.channel_tiles,
-               plan.granule, plan.window, cuda::estimated_microseconds(problem, plan, each.rows),
-               trial.timing.alone, trial.timing.overlapped, trial.timing.error)
+               s.warp_strips, s.slice_warps, s.k_slices, s.cluster, s.stage_blocks, s.weight_stages,
+               s.x_stages, s.batch_steps, static_cast<int>(s.stages_outputs),
+               schedule.channel_tiles, schedule.granule, schedule.window,
+               cuda::estimated_microseconds(problem, schedule, each.rows), trial.timing.alone,
+               trial.timing.overlapped, trial.timing.error)
               .c_str());
       each.timed.push_back(trial);
     }
@@ -178,36 +183,41 @@ void tune(const Settings& settings) {
                                 settings.number("portable") != 0, settings.number("bytes") != 0,
                                 std::ranges::max(all_rows)});
     for (const int rows : all_rows) {
-      std::vector<Plan> plans = cuda::candidate_plans(layer.problem(), rows);
-      std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {
-        return cuda::estimated_microseconds(layer.problem(), plan, rows);
+      std::vector<Schedule> schedules = cuda::candidate_schedules(layer.problem(), rows);
+      std::ranges::stable_sort(schedules, {}, [&](const Schedule& schedule) {
+        return cuda::estimated_microseconds(layer.problem(), schedule, rows);
       });
       // Long calls differ less, and take the most time to compare.
-      plans.resize(
-          std::min<size_t>(plans.size(), settings.number("candidates") / (rows > 256 ? 3 : 1)));
+      schedules.resize(
+          std::min<size_t>(schedules.size(), settings.number("candidates") / (rows > 256 ? 3 : 1)));
       Case& added = cases.emplace_back(Case{&layer, rows, {}, {}});
-      for (const Plan& plan : plans) added.waiting.push_back({plan, "", {}});
+      for (const Schedule& schedule : schedules) added.waiting.push_back({schedule, "", {}});
     }
   }
   std::puts(
-      "blocks,strips,record,m,round,change,engine,scaling,rows,warp_strips,team_warps,teams,"
-      "cluster,"
-      "stage_blocks,weight_stages,x_stages,batch_steps,staged,channel_tiles,granule,window,"
-      "estimate,alone,"
-      "overlapped,error");
+      "blocks,strips,record,m,round,change,engine,scaling,rows,warp_strips,slice_warps,k_slices,"
+      "cluster,stage_blocks,weight_stages,x_stages,batch_steps,staged,channel_tiles,granule,"
+      "window,estimate,alone,overlapped,error");
   time_waiting(cases, stopwatch, 0);
+  std::vector<Measurement> measurements;
+  for (const Case& each : cases) {
+    for (const Trial& trial : each.timed)
+      measurements.push_back(
+          {&each.layer->problem(), trial.schedule, each.rows, trial.timing.alone});
+  }
   for (int round = 1; round <= settings.number("rounds"); ++round) {
     for (Case& each : cases) {
       for (int i = 0; i < std::min<int64_t>(settings.number("varied"), std::ssize(each.timed));
            ++i) {
         for (const Trial& trial :
-             variations_of(each.layer->problem(), each.timed[i].plan, each.rows)) {
+             variations_of(each.layer->problem(), each.timed[i].schedule, each.rows)) {
           each.waiting.push_back(trial);
         }
       }
     }
     time_waiting(cases, stopwatch, round);
   }
+  if (settings.number("fit") != 0) print_fitted_costs(measurements);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace bitkiln::tune {
 

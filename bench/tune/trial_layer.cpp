@@ -4,11 +4,11 @@
 #include <chrono>
 #include <thread>
 
-#include "core/reference.hpp"
-#include "cuda/backend.hpp"
-#include "cuda/cost_model.hpp"
-#include "cuda/rounding.hpp"
-#include "cuda/row_steps.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/rounding.hpp"
+#include "cuda/linear/row_steps.hpp"
+#include "cuda/linear/schedule/cost_model.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::tune {
 namespace {
@@ -53,11 +53,12 @@ TrialLayer::TrialLayer(const Weight& weight, Lowered lowered, const Use& use)
   rounded_ = cuda::allocate(0, cuda::rounding_bytes(problem_, use.most_rows));
 }
 
-const cuda::Kernel& TrialLayer::kernel(const cuda::Plan& plan) const {
-  return cuda::Kernel::of(cuda::multiply_source(problem_.format, plan.shape), 0);
+const cuda::Kernel& TrialLayer::kernel(const cuda::Schedule& schedule) const {
+  return cuda::Kernel::of(cuda::multiply_source(problem_.format, schedule.shape), 0);
 }
 
-Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int rows) const {
+Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Schedule& schedule,
+                        int rows) const {
   const int64_t channels = blueprint_.out_features();
   const auto checked_rows = {0, rows / 2, rows - 1};
   Tensor row = Tensor::zeros(dtype_, {channels});
@@ -65,9 +66,9 @@ Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int 
     cuda::copy_to_device(0, y_.get() + index * row.bytes(), row.data(), row.bytes());
   }
 
-  const cuda::Kernel& multiply = kernel(plan);
+  const cuda::Kernel& multiply = kernel(schedule);
   const cuda::Kernel& rounding = cuda::Kernel::of(cuda::rounding_source(problem_.format), 0);
-  const double estimate = cuda::estimated_microseconds(problem_, plan, rows);
+  const double estimate = cuda::estimated_microseconds(problem_, schedule, rows);
   // Calls this long are bound by arithmetic, and would reach the power limit if run back to back.
   const bool heavy = estimate > kGraphMicroseconds / 2 && rows > 64;
   const auto copies = static_cast<int>(copies_.size());
@@ -86,11 +87,11 @@ Timing TrialLayer::time(const Stopwatch& stopwatch, const cuda::Plan& plan, int 
       arguments.channels = static_cast<int>(channels);
       arguments.x_pitch = 2 * blueprint_.in_features();
       arguments.y_pitch = row.bytes();
-      if (plan.shape.byte_operands) {
+      if (schedule.shape.byte_operands) {
         cuda::launch_rounding(rounding, problem_, arguments, rounded_.get(),
                               {stream, overlap, overlap});
       }
-      cuda::launch_multiply(multiply, problem_, plan, arguments, {stream, overlap, overlap});
+      cuda::launch_multiply(multiply, problem_, schedule, arguments, {stream, overlap, overlap});
     });
   };
   Timing timing{run(false)};

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cuda/multiply.hpp"
+#include "cuda/linear/multiply.hpp"
 #include "stopwatch.hpp"
 #include "support/random_weight.hpp"
 
@@ -21,14 +21,14 @@ struct Use {
   int most_rows = 1;
 };
 
-// A layer on GPU 0, in enough copies that none stays in L2, that runs any plan it is given.
+// A layer on GPU 0, in enough copies that none stays in L2, that runs any schedule it is given.
 class TrialLayer {
  public:
   TrialLayer(const Weight& weight, const Use& use);
 
   const cuda::Problem& problem() const { return problem_; }
-  const cuda::Kernel& kernel(const cuda::Plan& plan) const;
-  Timing time(const Stopwatch& stopwatch, const cuda::Plan& plan, int rows) const;
+  const cuda::Kernel& kernel(const cuda::Schedule& schedule) const;
+  Timing time(const Stopwatch& stopwatch, const cuda::Schedule& schedule, int rows) const;
 
  private:
   TrialLayer(const Weight& weight, Lowered lowered, const Use& use);

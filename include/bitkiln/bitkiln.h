@@ -261,6 +261,67 @@ BITKILN_API bitkiln_status bitkiln_experts_prepare(const bitkiln_experts* expert
 
 BITKILN_API void bitkiln_experts_free(bitkiln_experts* experts);
 
+/* ---- Layers and experts in the caller's own memory ---- */
+
+/* How a weight is packed for one kind of device, and the kernels that read it. Equal layers have
+ * the same type, in every process. A process knows a type once it has asked for it. */
+typedef int64_t bitkiln_layer_type;
+
+typedef struct bitkiln_layer_info {
+  int64_t in_features;
+  int64_t out_features;
+  int64_t bytes;         /* of a packed weight */
+  int64_t expert_stride; /* the bytes from one weight of a stack to the next */
+  int64_t alignment;     /* that a packed weight needs on its device */
+  int32_t device_type;
+} bitkiln_layer_info;
+
+/* `gate_and_up` says that the outputs are an MLP's gates, then its ups. It changes no result, but
+ * lets the decoder apply the activation inside the multiplication. */
+BITKILN_API bitkiln_status bitkiln_layer_type_of(const bitkiln_weight* weight, int32_t device_type,
+                                                 const bitkiln_options* options,
+                                                 int32_t gate_and_up, bitkiln_layer_type* type);
+
+BITKILN_API bitkiln_status bitkiln_layer_type_info(bitkiln_layer_type type,
+                                                   bitkiln_layer_info* info);
+
+/* Fills `packed`, host memory of the type's size, leaving out the bias. The bytes hold no pointers,
+ * so they may be copied anywhere. Do not store them: their layout changes between releases. */
+BITKILN_API bitkiln_status bitkiln_layer_type_pack(bitkiln_layer_type type,
+                                                   const bitkiln_weight* weight,
+                                                   const bitkiln_threads* threads, void* packed,
+                                                   int64_t bytes);
+BITKILN_API bitkiln_status bitkiln_layer_type_unpack(bitkiln_layer_type type, const void* packed,
+                                                     int64_t bytes, const bitkiln_threads* threads,
+                                                     bitkiln_weight** weight);
+
+/* As bitkiln_linear_prepare or, for a stack, bitkiln_experts_prepare. */
+BITKILN_API bitkiln_status bitkiln_layer_type_prepare(bitkiln_layer_type type, bitkiln_dtype dtype,
+                                                      int32_t device_index, int32_t is_stack);
+BITKILN_API bitkiln_status bitkiln_layer_type_explain(bitkiln_layer_type type, int64_t rows,
+                                                      bitkiln_dtype dtype, int32_t device_index,
+                                                      const char** explanation);
+
+typedef struct bitkiln_packed {
+  bitkiln_layer_type type;
+  const bitkiln_tensor* weights; /* contiguous uint8 [bytes], or [experts, expert_stride] */
+  const bitkiln_tensor* bias;    /* out_features contiguous floats for each weight, or NULL */
+  /* No work in flight writes `weights`, so a GPU may read them before its previous kernel ends. */
+  int32_t settled;
+} bitkiln_packed;
+
+/* As the functions of bitkiln_experts or, if `ids` is NULL, of bitkiln_linear. */
+BITKILN_API bitkiln_status bitkiln_packed_workspace_bytes(const bitkiln_packed* packed,
+                                                          const bitkiln_tensor* x,
+                                                          const bitkiln_tensor* ids,
+                                                          const bitkiln_tensor* y,
+                                                          const bitkiln_call* call, int64_t* bytes);
+BITKILN_API bitkiln_status bitkiln_packed_forward(const bitkiln_packed* packed,
+                                                  const bitkiln_tensor* x,
+                                                  const bitkiln_tensor* ids,
+                                                  const bitkiln_tensor* y,
+                                                  const bitkiln_call* call);
+
 /* ---- Building the caller's own C++ and CUDA code ---- */
 
 /* Compiles and links a shared library, or finds it in the cache. Each list ends with NULL, and may

@@ -7,8 +7,8 @@ from bitkiln._errors import Error, FormatError
 
 if TYPE_CHECKING:
     from bitkiln._checkpoint import Checkpoint
-    from bitkiln._experts import Experts
-    from bitkiln._linear import Linear
+    from bitkiln._nn.experts import Experts
+    from bitkiln._nn.linear import Linear
     from bitkiln.integrations import enable
     from bitkiln.integrations.transformers import from_pretrained
     from bitkiln.integrations.transformers.generation import explain
@@ -28,8 +28,8 @@ __all__ = [
 # Each name's module is imported when the name is first used, since most of them import torch.
 _MODULE_OF = {
     "Checkpoint": "_checkpoint",
-    "Experts": "_experts",
-    "Linear": "_linear",
+    "Experts": "_nn.experts",
+    "Linear": "_nn.linear",
     "enable": "integrations",
     "explain": "integrations.transformers.generation",
     "from_pretrained": "integrations.transformers",

@@ -8,15 +8,15 @@ import os
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
+from bitkiln._binding.native import Handle, function, library, to_c_text
 from bitkiln._errors import naming
-from bitkiln._native import Handle, function, library, to_c_text
 
 if TYPE_CHECKING:
     import torch
 
-    from bitkiln._linear import Linear
-    from bitkiln._views import DeviceLike
-    from bitkiln._weight import Weight
+    from bitkiln._binding.views import DeviceLike
+    from bitkiln._binding.weight import Weight
+    from bitkiln._nn.linear import Linear
 
 _Visit = ctypes.CFUNCTYPE(None, c_char_p)
 
@@ -113,9 +113,9 @@ class Checkpoint:
     ) -> Linear:
         """Reads one module, and packs it for `device`."""
         # Imported here and below, so that looking into a checkpoint does not wait for torch.
+        from bitkiln._binding.views import usable_device
         from bitkiln._layout import Options
-        from bitkiln._linear import Linear
-        from bitkiln._views import usable_device
+        from bitkiln._nn.linear import Linear
 
         target, options = usable_device(device), Options(activations, batch_invariant)
         _check_is_plain_layer(self._handle, to_c_text(name))
@@ -138,7 +138,7 @@ class Checkpoint:
         cut: tuple[int, int, int] | None = None,
     ) -> Weight:
         """A size of 0 is whatever the checkpoint says. `cut` is a shard's dim, start and stop."""
-        from bitkiln._weight import Weight
+        from bitkiln._binding.weight import Weight
 
         name, shard = to_c_text(module), cut and (c_int64 * 3)(*cut)
         with naming(module):
@@ -178,13 +178,13 @@ class Checkpoint:
         """A stored tensor's type and shape, on the meta device."""
         import torch
 
-        from bitkiln._views import _DTYPES, stored_outline
+        from bitkiln._binding.views import _DTYPES, stored_outline
 
         view = stored_outline(self._handle, name)
         return torch.empty(view.shape[: view.ndim], dtype=_DTYPES[view.dtype], device="meta")
 
     def _tensor(self, name: str) -> torch.Tensor:
         """A copy of a stored tensor."""
-        from bitkiln._views import copy_of, stored_tensor
+        from bitkiln._binding.views import copy_of, stored_tensor
 
         return copy_of(stored_tensor(self._handle, name))

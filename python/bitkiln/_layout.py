@@ -1,55 +1,10 @@
-"""How weights are packed for one kind of device."""
+"""The options that a packed layout depends on. Pickled models refer to them by this module."""
 
-from __future__ import annotations
-
-import ctypes
 import dataclasses
-import functools
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
-
-import torch
 
 from bitkiln._errors import Error
-from bitkiln._machine import offer_nvrtc_of_wheels
-from bitkiln._native import function
-from bitkiln._views import DEVICE_TYPES, dtype_code, host_tensor
-from bitkiln._weight import Weight
 
 ACTIVATIONS = ("exact", "int8", "fp8")
-
-
-class _COptions(ctypes.Structure):
-    _fields_ = (("activations", c_int32), ("batch_invariant", c_int32), ("reserved", c_int32 * 6))
-
-
-class _Facts(ctypes.Structure):
-    _fields_ = (
-        ("in_features", c_int64),
-        ("out_features", c_int64),
-        ("bytes", c_int64),
-        ("expert_stride", c_int64),
-        ("device_type", c_int32),
-    )
-
-
-class WarmCounts(ctypes.Structure):
-    _fields_ = (("compiled", c_int32), ("cached", c_int32))
-
-
-_layout_for = function(
-    "bitkiln_private_layout_for", c_void_p, c_int32, POINTER(_COptions), c_int32, result=c_int64
-)
-_facts = function("bitkiln_private_layout_facts", c_int64, result=_Facts)
-_describe = function("bitkiln_private_layout_describe", c_int64, result=c_char_p)
-_pack = function("bitkiln_private_layout_pack", c_int64, c_void_p, c_void_p, c_int64)
-_unpack = function("bitkiln_private_layout_unpack", c_int64, c_void_p, c_int64, result=c_void_p)
-_prepare = function("bitkiln_private_layout_prepare", c_int64, c_int32, c_int32, c_int32)
-_explain = function(
-    "bitkiln_private_layout_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
-)
-_warm = function(
-    "bitkiln_private_layout_warm", c_int64, c_int32, c_char_p, c_int32, result=WarmCounts
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,62 +19,3 @@ class Options:
             raise Error(f"activations is {self.activations!r}, not one of {ACTIVATIONS}")
         if self.batch_invariant not in (True, False):
             raise Error(f"batch_invariant is {self.batch_invariant!r}, not True or False")
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Equal layers share one. Its id is the same in every process, and never goes stale."""
-
-    id: int
-    in_features: int
-    out_features: int
-    nbytes: int
-    expert_stride: int  # the bytes from one weight of a stack to the next
-    device_type: str
-
-    @staticmethod
-    def of(weight: Weight, device_type: str, options: Options) -> Layout:
-        if device_type == "cuda":
-            offer_nvrtc_of_wheels()
-        flags = _COptions(ACTIVATIONS.index(options.activations), bool(options.batch_invariant))
-        device = DEVICE_TYPES[device_type]
-        return Layout.with_id(_layout_for(weight, device, flags, int(options.gate_and_up)))
-
-    @staticmethod
-    @functools.cache
-    def with_id(layout_id: int) -> Layout:
-        facts = _facts(layout_id)
-        device_type = "cuda" if facts.device_type == DEVICE_TYPES["cuda"] else "cpu"
-        sizes = facts.in_features, facts.out_features, facts.bytes, facts.expert_stride
-        return Layout(layout_id, *sizes, device_type)
-
-    def pack(self, weight: Weight) -> torch.Tensor:
-        """The packed bytes, in host memory."""
-        packed = host_tensor([self.nbytes], torch.uint8)
-        _pack(self.id, weight, packed.data_ptr(), packed.nbytes)
-        return packed
-
-    def unpack(self, packed: torch.Tensor) -> Weight:
-        if packed.is_meta:
-            raise Error("a layer on the meta device has no weight")
-        host = packed.cpu().contiguous()
-        return Weight(_unpack(self.id, host.data_ptr(), host.nbytes))
-
-    def describe(self) -> str:
-        return str(_describe(self.id))
-
-    def summary(self) -> str:
-        return (
-            f"[{self.out_features}, {self.in_features}] in {self.nbytes} bytes ({self.describe()})"
-        )
-
-    def prepare(self, dtype: torch.dtype, device: torch.device, routed: bool) -> None:
-        _prepare(self.id, dtype_code(dtype), device.index or 0, int(routed))
-
-    def explain(self, rows: int, dtype: torch.dtype, device: torch.device) -> str:
-        return str(_explain(self.id, rows, dtype_code(dtype), device.index or 0))
-
-    def warm(self, dtype: torch.dtype, arch: str, routed: bool) -> tuple[int, int]:
-        """Fills the cache for `arch`; returns the numbers of kernels compiled and found."""
-        counts = _warm(self.id, dtype_code(dtype), arch, int(routed))
-        return counts.compiled, counts.cached

@@ -1,6 +1,6 @@
 """Operations that quantizers and rotated models need beside the layers."""
 
-from bitkiln._pack_gptq import pack_gptq
-from bitkiln._transforms import hadamard, hadamard_rotation, rotate
+from bitkiln._binding.pack_gptq import pack_gptq
+from bitkiln._nn.transforms import hadamard, hadamard_rotation, rotate
 
 __all__ = ["hadamard", "hadamard_rotation", "pack_gptq", "rotate"]

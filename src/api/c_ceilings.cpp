@@ -1,8 +1,8 @@
 #include <string>
 
 #include "api/boundary.hpp"
-#include "cpu/ceilings.hpp"
-#include "cuda/read_floor.hpp"
+#include "cpu/runtime/ceilings.hpp"
+#include "cuda/runtime/read_floor.hpp"
 
 using namespace bitkiln;
 

@@ -1,9 +1,9 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
-#include "core/weight_ops.hpp"
-#include "formats/layer_choice.hpp"
-#include "formats/round_to_nearest.hpp"
 #include "formats/tensor_names.hpp"
+#include "quantize/layer_choice.hpp"
+#include "quantize/round_to_nearest.hpp"
+#include "weight/weight_ops.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;

@@ -6,6 +6,7 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
 #include "formats/writers/conversion.hpp"
+#include "quantize/quantization.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;

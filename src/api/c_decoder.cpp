@@ -1,11 +1,11 @@
-// For python/bitkiln/_decoder.py.
+// For python/bitkiln/_binding/decoder.py.
 
 #include <memory>
 
 #include "api/boundary.hpp"
-#include "api/layout.hpp"
 #include "cpu/ops/executable.hpp"
 #include "cuda/ops/executable.hpp"
+#include "layer/layer_type.hpp"
 #include "model/description.hpp"
 #include "model/step.hpp"
 
@@ -21,13 +21,13 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_decoder_new(const char* descripti
                                                            int32_t device_type, int32_t device,
                                                            Decoder** result) {
   return guard([&] {
-    const auto find_layout = [&](int64_t id) {
-      const Layout& layout = *bitkiln_private_find_layout(id);
-      if (layout.device_type != device_type) fail("a layer is packed for another kind of device");
-      return model::PackedLayout{layout.backend.get(), layout.blueprint.in_features(),
-                                 layout.blueprint.out_features(), layout.bytes};
+    const auto find_type = [&](int64_t id) {
+      const LayerType& type = find_layer_type(id);
+      if (type.device_type != device_type) fail("a layer is packed for another kind of device");
+      return model::PackedType{type.backend.get(), type.blueprint.in_features(),
+                               type.blueprint.out_features(), type.bytes};
     };
-    *result = new Decoder{model::read_model(description, find_layout), {device_type, device}};
+    *result = new Decoder{model::read_model(description, find_type), {device_type, device}};
   });
 }
 

@@ -1,10 +1,11 @@
-#include "api/packed_weights.hpp"
+#include "api/boundary.hpp"
+#include "layer/owned_weights.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
 
-struct bitkiln_experts : PackedWeights {
-  using PackedWeights::PackedWeights;
+struct bitkiln_experts : OwnedWeights {
+  using OwnedWeights::OwnedWeights;
 };
 
 bitkiln_status bitkiln_experts_create(const bitkiln_weight* const* weights, int64_t count,
@@ -13,8 +14,11 @@ bitkiln_status bitkiln_experts_create(const bitkiln_weight* const* weights, int6
   return guard([&] {
     bitkiln_experts*& slot = required(experts, "the pointer for the experts");
     if (count < 1) fail("a stack needs at least one expert, not {}", count);
-    slot = new bitkiln_experts({&required(weights, "weights"), static_cast<size_t>(count)}, device,
-                               options_of(options), CallerThreads(threads));
+    std::vector<const Weight*> all;
+    for (const bitkiln_weight* weight : std::span(&required(weights, "weights"), count))
+      all.push_back(&required(weight, "weight").value);
+    slot = new bitkiln_experts(all, /*is_stack=*/true, device, options_of(options),
+                               CallerThreads(threads));
   });
 }
 
@@ -41,7 +45,7 @@ bitkiln_status bitkiln_experts_forward(const bitkiln_experts* experts, const bit
 bitkiln_status bitkiln_experts_prepare(const bitkiln_experts* experts, bitkiln_dtype dtype) {
   return guard([&] {
     const bitkiln_experts& stack = required(experts, "experts");
-    stack.layout().prepare(dtype_of(dtype), stack.device().index, /*routed=*/true);
+    stack.type().prepare(dtype_of(dtype), stack.device().index, /*routed=*/true);
   });
 }
 

@@ -4,8 +4,8 @@
 
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
-#include "api/layout.hpp"
 #include "formats/json.hpp"
+#include "layer/layer_type.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
@@ -24,7 +24,8 @@ class Kinds {
     const auto [entry, is_new] = indices_.try_emplace(summary, indices_.size());
     if (!is_new) return entry->second;
     const Weight weight = checkpoint_.read(module, own_threads(), {.without_codes = true});
-    const std::string kernel = layout_for(weight, device_type_, {}).explain(rows_, DType::kBF16, 0);
+    const std::string kernel =
+        layer_type_of(weight, device_type_, {}).explain(rows_, DType::kBF16, 0);
     list_ += text(R"({}{{"format": "{}", "bits": {}, "group_size": {}, "in_features": {}, )"
                   R"("out_features": {}, "bias": {}, "bytes": {}, "kernel": {}}})",
                   list_.empty() ? "" : ", ", summary.format, summary.bits, summary.group_size,

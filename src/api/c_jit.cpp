@@ -6,13 +6,13 @@
 #include <nlohmann/json.hpp>
 
 #include "api/boundary.hpp"
-#include "core/settings.hpp"
-#include "cuda/device.hpp"
-#include "jit/builder/build.hpp"
-#include "jit/builder/default_flags.hpp"
-#include "jit/builder/process.hpp"
-#include "jit/builder/toolchain.hpp"
-#include "jit/builder/tree.hpp"
+#include "base/environment.hpp"
+#include "builder/build.hpp"
+#include "builder/default_flags.hpp"
+#include "builder/process.hpp"
+#include "builder/toolchain.hpp"
+#include "builder/tree.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace bitkiln::api {
 namespace {

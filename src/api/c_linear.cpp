@@ -1,10 +1,11 @@
-#include "api/packed_weights.hpp"
+#include "api/boundary.hpp"
+#include "layer/owned_weights.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
 
-struct bitkiln_linear : PackedWeights {
-  using PackedWeights::PackedWeights;
+struct bitkiln_linear : OwnedWeights {
+  using OwnedWeights::OwnedWeights;
 };
 
 bitkiln_status bitkiln_linear_create(const bitkiln_weight* weight, bitkiln_device device,
@@ -12,16 +13,18 @@ bitkiln_status bitkiln_linear_create(const bitkiln_weight* weight, bitkiln_devic
                                      bitkiln_linear** linear) {
   return guard([&] {
     bitkiln_linear*& slot = required(linear, "the pointer for the layer");
-    slot = new bitkiln_linear({&weight, 1}, device, options_of(options), CallerThreads(threads));
+    const Weight* only = &required(weight, "weight").value;
+    slot = new bitkiln_linear({&only, 1}, /*is_stack=*/false, device, options_of(options),
+                              CallerThreads(threads));
   });
 }
 
 int64_t bitkiln_linear_in_features(const bitkiln_linear* linear) {
-  return linear ? linear->layout().blueprint.in_features() : 0;
+  return linear ? linear->type().blueprint.in_features() : 0;
 }
 
 int64_t bitkiln_linear_out_features(const bitkiln_linear* linear) {
-  return linear ? linear->layout().blueprint.out_features() : 0;
+  return linear ? linear->type().blueprint.out_features() : 0;
 }
 
 int64_t bitkiln_linear_nbytes(const bitkiln_linear* linear) { return linear ? linear->bytes() : 0; }
@@ -43,7 +46,7 @@ bitkiln_status bitkiln_linear_forward(const bitkiln_linear* linear, const bitkil
 bitkiln_status bitkiln_linear_prepare(const bitkiln_linear* linear, bitkiln_dtype dtype) {
   return guard([&] {
     const bitkiln_linear& layer = required(linear, "linear");
-    layer.layout().prepare(dtype_of(dtype), layer.device().index);
+    layer.type().prepare(dtype_of(dtype), layer.device().index);
   });
 }
 
@@ -51,7 +54,7 @@ bitkiln_status bitkiln_linear_explain(const bitkiln_linear* linear, int64_t rows
                                       bitkiln_dtype dtype, const char** explanation) {
   return guard([&] {
     const bitkiln_linear& layer = required(linear, "linear");
-    return_text(layer.layout().explain(rows, dtype_of(dtype), layer.device().index), explanation);
+    return_text(layer.type().explain(rows, dtype_of(dtype), layer.device().index), explanation);
   });
 }
 

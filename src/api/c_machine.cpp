@@ -1,8 +1,8 @@
 // What this machine offers.
 
 #include "api/boundary.hpp"
-#include "cpu/isa.hpp"
-#include "cuda/device.hpp"
+#include "cpu/runtime/isa.hpp"
+#include "cuda/runtime/device.hpp"
 #include "jit/nvrtc.hpp"
 
 using namespace bitkiln;

@@ -1,5 +1,5 @@
 #include "api/boundary.hpp"
-#include "cuda/operators.hpp"
+#include "cuda/transforms/operators.hpp"
 
 using namespace bitkiln;
 
@@ -9,7 +9,7 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_gpu_rms_norm(void* x, const void*
                                                             int64_t width, float epsilon,
                                                             int32_t device, void* stream) {
   return api::guard([&] {
-    const Reals input{x, api::dtype_of(static_cast<bitkiln_dtype>(dtype))};
+    const Reals input{x, dtype_of(static_cast<bitkiln_dtype>(dtype))};
     cuda::rms_norm({input, weight, y, rows, width, epsilon}, {device, stream});
   });
 }

@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "api/boundary.hpp"
-#include "core/float_rows.hpp"
-#include "cpu/operators.hpp"
-#include "cuda/operators.hpp"
+#include "cpu/transforms/operators.hpp"
+#include "cuda/transforms/operators.hpp"
+#include "weight/float_rows.hpp"
 
 namespace bitkiln::api {
 namespace {
@@ -18,12 +18,11 @@ struct Operand {
       : tensor(required(pointer, argument)), name(argument), shape(shape_of(tensor, name)) {
     const bitkiln_device device = tensor.device;
     if (device.type != BITKILN_CPU && device.type != BITKILN_CUDA) {
-      fail("{} is on {}, but the transforms run on a CPU or a CUDA GPU", name,
-           api::describe(device));
+      fail("{} is on {}, but the transforms run on a CPU or a CUDA GPU", name, describe(device));
     }
     if (device.type != x->device.type ||
         (device.type == BITKILN_CUDA && device.index != x->device.index)) {
-      fail("{} is on {}, but x is on {}", name, api::describe(device), api::describe(x->device));
+      fail("{} is on {}, but x is on {}", name, describe(device), describe(x->device));
     }
     if (!is_contiguous(tensor)) fail("{} must be contiguous", name);
     check_aligned(tensor, name);
@@ -68,12 +67,12 @@ CallerThreads threads_of(const bitkiln_call* call) {
 
 bool on_gpu(const bitkiln_tensor* x) { return x->device.type == BITKILN_CUDA; }
 
-cuda::Queue queue_of(const bitkiln_tensor* x, const bitkiln_call* call) {
+Context context_of(const bitkiln_tensor* x, const bitkiln_call* call) {
   return {x->device.index, call != nullptr ? call->stream : nullptr};
 }
 
 void run(const HadamardCall& hadamard, const bitkiln_tensor* x, const bitkiln_call* call) {
-  if (on_gpu(x)) return cuda::hadamard(hadamard, queue_of(x, call));
+  if (on_gpu(x)) return cuda::hadamard(hadamard, context_of(x, call));
   cpu::hadamard(cpu_kernels(), hadamard, threads_of(call));
 }
 
@@ -178,7 +177,7 @@ bitkiln_status bitkiln_rotate(const bitkiln_tensor* x, const bitkiln_tensor* pai
     const api::Operand input(x, "x", x);
     const RotateCall rotation = api::rotation_of(input, pairs, theta, channel_scales, group_size);
     const Reals output = api::Operand(y, "y", x).expect(input.shape).reals();
-    if (api::on_gpu(x)) return cuda::rotate(rotation, output, api::queue_of(x, call));
+    if (api::on_gpu(x)) return cuda::rotate(rotation, output, api::context_of(x, call));
     cpu::rotate(api::cpu_kernels(), rotation, output, api::threads_of(call));
   });
 }
@@ -191,7 +190,7 @@ bitkiln_status bitkiln_rotate_backward_workspace_bytes(const bitkiln_tensor* x,
   return api::guard([&] {
     const RotateCall rotation =
         api::rotation_of(api::Operand(x, "x", x), pairs, theta, channel_scales, group_size);
-    api::required(bytes, "the pointer for the size") = api::backward_workspace_bytes(rotation, x);
+    required(bytes, "the pointer for the size") = api::backward_workspace_bytes(rotation, x);
   });
 }
 
@@ -215,7 +214,7 @@ bitkiln_status bitkiln_rotate_backward(const bitkiln_tensor* x, const bitkiln_te
     }
     if (api::on_gpu(x)) {
       float* workspace = api::workspace_of(call, api::backward_workspace_bytes(rotation, x));
-      return cuda::rotate_backward(rotation, gradients, workspace, api::queue_of(x, call));
+      return cuda::rotate_backward(rotation, gradients, workspace, api::context_of(x, call));
     }
     cpu::rotate_backward(api::cpu_kernels(), rotation, gradients, api::threads_of(call));
   });

@@ -2,12 +2,12 @@
 #include <vector>
 
 #include "api/boundary.hpp"
-#include "core/float_rows.hpp"
-#include "core/reference.hpp"
-#include "core/weight_archive.hpp"
-#include "core/weight_ops.hpp"
 #include "formats/read.hpp"
-#include "formats/round_to_nearest.hpp"
+#include "quantize/round_to_nearest.hpp"
+#include "weight/archive.hpp"
+#include "weight/float_rows.hpp"
+#include "weight/reference.hpp"
+#include "weight/weight_ops.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;

@@ -1,17 +1,11 @@
-bitkiln_component(cpu
-  SOURCES backend.cpp ceilings.cpp dispatch.cpp hadamard_operator.cpp isa.cpp layout.cpp
-          multiply.cpp plan.cpp prepare.cpp rotate_operator.cpp routing.cpp transforms.cpp
-          ops/attention_layer.cpp ops/attention_split.cpp ops/attention_tiled.cpp
-          ops/delta_rule.cpp ops/executable.cpp ops/experts.cpp ops/multiply.cpp ops/program.cpp
-          ops/rows.cpp ops/sample.cpp ops/schedule.cpp
-  PUBLIC bitkiln_core)
+bitkiln_component(cpu EXCEPT simd PUBLIC bitkiln_backend)
 
 # Compiles files of simd/ for one instruction set, into a namespace of that name.
 function(bitkiln_cpu_kernels isa)
   cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
   list(TRANSFORM ARG_SOURCES PREPEND simd/)
   add_library(bitkiln_cpu_${isa} OBJECT ${ARG_SOURCES})
-  target_link_libraries(bitkiln_cpu_${isa} PRIVATE bitkiln_core)
+  target_link_libraries(bitkiln_cpu_${isa} PRIVATE bitkiln_backend)
   target_compile_definitions(bitkiln_cpu_${isa} PRIVATE BITKILN_ISA=${isa})
   # The kernels rely on unrolling and on constants, so they are optimised in every kind of build.
   target_compile_options(bitkiln_cpu_${isa} PRIVATE -O2 -Wall -Wextra -ffp-contract=off ${ARG_FLAGS})

@@ -5,9 +5,9 @@
 #include <system_error>
 #include <utility>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
+#include "formats/containers/mapped_file.hpp"
 #include "formats/json.hpp"
-#include "formats/mapped_file.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/tensor_names.hpp"
 

@@ -7,10 +7,10 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/config.hpp"
-#include "formats/model_facts.hpp"
+#include "formats/config/config.hpp"
+#include "formats/config/model_facts.hpp"
+#include "formats/containers/safetensors.hpp"
 #include "formats/read.hpp"
-#include "formats/safetensors.hpp"
 
 namespace bitkiln {
 

@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "formats/checkpoint.hpp"
-#include "formats/config_rules.hpp"
-#include "formats/pattern.hpp"
+#include "formats/config/pattern.hpp"
+#include "formats/config/rules.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/tensor_names.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "formats/layout.hpp"
+#include "formats/shuffle.hpp"
 
 namespace bitkiln {
 namespace {

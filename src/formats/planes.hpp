@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "core/tensor.hpp"
-#include "core/threads.hpp"
+#include "base/tensor.hpp"
+#include "base/threads.hpp"
 
 // Planar GPTQ cuts each code into planes, low bits first, whose widths are the powers of two that
 // sum to the code's: 3 is (2, 1), 5 is (4, 1), 6 is (4, 2) and 7 is (4, 2, 1). A run of 32 codes

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/config_rules.hpp"
-#include "formats/layout.hpp"
+#include "formats/config/rules.hpp"
 #include "formats/read_shard.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 #include "formats/tensor_names.hpp"
 
 namespace bitkiln {

@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "core/threads.hpp"
-#include "core/weight.hpp"
-#include "formats/config.hpp"
+#include "base/threads.hpp"
+#include "formats/config/config.hpp"
+#include "weight/weight.hpp"
 
 // From one module's tensors, in any checkpoint format, to a Weight. Every fault is a FormatError
 // that names the module, the tensor and the values.

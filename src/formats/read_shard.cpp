@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "core/arithmetic.hpp"
-#include "core/weight_ops.hpp"
+#include "base/arithmetic.hpp"
+#include "weight/weight_ops.hpp"
 
 namespace bitkiln {
 namespace {

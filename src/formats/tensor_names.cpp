@@ -2,8 +2,8 @@
 
 #include <charconv>
 
-#include "formats/config_rules.hpp"
-#include "formats/pattern.hpp"
+#include "formats/config/pattern.hpp"
+#include "formats/config/rules.hpp"
 #include "formats/readers/module.hpp"
 
 namespace bitkiln {

@@ -3,8 +3,8 @@
 #include <string_view>
 #include <utility>
 
-#include "core/tensor.hpp"
-#include "formats/model_facts.hpp"
+#include "base/tensor.hpp"
+#include "formats/config/model_facts.hpp"
 
 // What the names in a checkpoint tell. docs/models.md lists the tensors that may stay unused.
 namespace bitkiln {

@@ -10,8 +10,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "core/error.hpp"
-#include "core/settings.hpp"
+#include "base/environment.hpp"
+#include "base/error.hpp"
 
 namespace bitkiln::jit {
 namespace {

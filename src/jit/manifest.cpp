@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 
 namespace bitkiln::jit {
 namespace {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "jit/nvrtc_library.hpp"
 #include "jit/store.hpp"
 

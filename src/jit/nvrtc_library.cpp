@@ -11,7 +11,7 @@
 #include <set>
 #include <vector>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "jit/files.hpp"
 #include "jit/nvrtc.hpp"
 

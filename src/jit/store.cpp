@@ -11,8 +11,8 @@
 #include <random>
 #include <thread>
 
-#include "core/error.hpp"
-#include "core/settings.hpp"
+#include "base/environment.hpp"
+#include "base/error.hpp"
 
 namespace bitkiln::jit {
 namespace {

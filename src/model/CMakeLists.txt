@@ -1,7 +1,1 @@
-bitkiln_component(model
-  SOURCES
-    description.cpp
-    state_description.cpp
-    step.cpp
-  PUBLIC bitkiln_core
-  PRIVATE bitkiln::json)
+bitkiln_component(model COLD PUBLIC bitkiln_backend PRIVATE bitkiln::json)

@@ -11,8 +11,8 @@ constexpr int64_t kAny = Field::kAnySize;
 
 class ModelReader {
  public:
-  ModelReader(const Field& model, const FindLayout& find_layout)
-      : find_layout_(find_layout), dtype_(model["embedding"].dtype()) {
+  ModelReader(const Field& model, const FindLayout& find_layer_type)
+      : find_layer_type_(find_layer_type), dtype_(model["embedding"].dtype()) {
     if (!is_float(dtype_)) model["embedding"].refuse(text("is {}", name_of(dtype_)));
     model_.dtype = dtype_;
     model_.embedding = model["embedding"].array(dtype_, {kAny, kAny});
@@ -42,16 +42,13 @@ class ModelReader {
                           int64_t experts = 0) const {
     ops::Matrix matrix;
     const Field weight = field["weight"];
-    if (field["layout"]) {
-      const PackedLayout layout = find_layout_(field["layout"].as<int64_t>());
-      const int64_t stride = experts > 0 ? round_up(layout.bytes, 256) : 0;
-      const Shape shape = experts > 0 ? Shape{experts, stride} : Shape{layout.bytes};
-      matrix = {layout.backend,
-                weight.array<std::byte>(DType::kU8, shape),
-                layout.inputs,
-                layout.outputs,
-                {},
-                experts,
+    if (field["layer_type"]) {
+      const PackedType type = find_layer_type_(field["layer_type"].as<int64_t>());
+      const int64_t stride = experts > 0 ? round_up(type.bytes, 256) : 0;
+      const Shape shape = experts > 0 ? Shape{experts, stride} : Shape{type.bytes};
+      matrix = {type.backend, weight.array<std::byte>(DType::kU8, shape),
+                type.inputs,  type.outputs,
+                {},           experts,
                 stride};
     } else {
       if (experts > 0) field.refuse("is a stack of dense experts; they must be packed");
@@ -188,7 +185,7 @@ class ModelReader {
     return block;
   }
 
-  const FindLayout& find_layout_;
+  const FindLayout& find_layer_type_;
   DType dtype_;
   int64_t width_ = 0;
   Model model_;
@@ -196,9 +193,9 @@ class ModelReader {
 
 }  // namespace
 
-Model read_model(std::string_view json, const FindLayout& find_layout) {
+Model read_model(std::string_view json, const FindLayout& find_layer_type) {
   const auto document = nlohmann::json::parse(json);
-  return ModelReader(Field(document, "model"), find_layout).take();
+  return ModelReader(Field(document, "model"), find_layer_type).take();
 }
 
 }  // namespace bitkiln::model

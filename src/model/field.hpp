@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/error.hpp"
-#include "core/float_rows.hpp"
-#include "core/operator_calls.hpp"
+#include "backend/transform_calls.hpp"
+#include "base/error.hpp"
+#include "weight/float_rows.hpp"
 
 namespace bitkiln::model {
 

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/step_ops.hpp"
+#include "backend/step_ops.hpp"
 
 // A decoder-only language model as plain data. It borrows every weight.
 namespace bitkiln::model {

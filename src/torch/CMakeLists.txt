@@ -10,26 +10,9 @@ execute_process(
   OUTPUT_VARIABLE torch_directory OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_library(torch_cpu torch_cpu HINTS ${torch_directory}/lib REQUIRED NO_CACHE)
 
-add_library(bitkiln_torch MODULE
-  experts.cpp
-  gptqmodel/awq.cpp
-  gptqmodel/exllamav2.cpp
-  gptqmodel/exllamav3.cpp
-  gptqmodel/floatx_cpu.cpp
-  gptqmodel/foreign_call.cpp
-  gptqmodel/hadamard.cpp
-  gptqmodel/machete.cpp
-  gptqmodel/marlin.cpp
-  gptqmodel/pack_block_cpu.cpp
-  gptqmodel/qqq.cpp
-  gptqmodel/stand_in.cpp
-  gptqmodel/swordfish.cpp
-  linear.cpp
-  packed_call.cpp
-  runtime.cpp
-  threads.cpp
-  transforms.cpp
-)
+bitkiln_sources(sources)
+file(GLOB stand_ins CONFIGURE_DEPENDS ../gptqmodel/operators/*.cpp)
+add_library(bitkiln_torch MODULE ${sources} ${stand_ins})
 # Only torch's own headers: beside them lies its copy of fmt, which would hide ours.
 set(headers ${CMAKE_CURRENT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${headers})
@@ -38,7 +21,7 @@ target_include_directories(bitkiln_torch SYSTEM PRIVATE ${headers})
 # Only the stable ABI of torch 2.10, so that one build serves that release and all later ones.
 target_compile_definitions(bitkiln_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_compile_options(bitkiln_torch PRIVATE -Wall -Wextra)
-target_link_libraries(bitkiln_torch PRIVATE bitkiln bitkiln_core ${torch_cpu} ${CMAKE_DL_LIBS})
+target_link_libraries(bitkiln_torch PRIVATE bitkiln bitkiln_weight ${torch_cpu} ${CMAKE_DL_LIBS})
 target_link_options(bitkiln_torch PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 set_target_properties(bitkiln_torch PROPERTIES INSTALL_RPATH $ORIGIN)
 

@@ -12,33 +12,22 @@ void linear(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   TorchTensor x = TorchTensor::take(stack[0]);
   const TorchTensor packed = TorchTensor::take(stack[1]);
   const TorchTensor bias = TorchTensor::take_optional(stack[2]);
-  const api::Layout& layout = *api::bitkiln_private_find_layout(to<int64_t>(stack[3]));
-  check_operands(layout, x, packed, bias, 1, layout.bytes);
-  const api::Rows rows = evenly_spaced_rows(x, layout.blueprint.in_features());
+  const auto type = to<int64_t>(stack[3]);
+  const bitkiln_layer_info info = info_of(type);
+  space_rows_evenly(x, info.in_features);
 
   std::vector<int64_t> shape(x.shape().begin(), x.shape().end());
-  shape.back() = layout.blueprint.out_features();
+  shape.back() = info.out_features;
   TorchTensor y = TorchTensor::empty(shape, x.dtype(), x.device());
-  if (rows.count > 0) {
-    multiply(layout,
-             {.packed = static_cast<const std::byte*>(packed.data()),
-              .dtype = x.dtype(),
-              .rows = rows.count,
-              .x = x.data(),
-              .x_stride = *rows.stride,
-              .y = y.data(),
-              .bias = bias.data(),
-              .bias_dtype = bias ? bias.dtype() : DType::kF32,
-              .weights_settled = to<bool>(stack[4])},
-             x.device());
-  }
+  multiply({type, packed, bias, to<bool>(stack[4])}, view_of(x), nullptr, view_of(y));
   stack[0] = y.release();
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
-  library.def("linear(Tensor x, Tensor packed, Tensor? bias, int layout, bool settled) -> Tensor");
+  library.def(
+      "linear(Tensor x, Tensor packed, Tensor? bias, int layer_type, bool settled) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(bitkiln, CPU, library) { library.impl("linear", &linear); }

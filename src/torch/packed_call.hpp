@@ -1,21 +1,24 @@
 #pragma once
 
-#include "api/layout.hpp"
-#include "api/rows.hpp"
-#include "torch/runtime.hpp"
+#include "torch/c_api.hpp"
 
 // What the operators that multiply by packed weights share.
 namespace bitkiln::torch_ops {
 
-// `packed` must hold `weights` weights, each `stride` bytes after the last, and `bias`, if present,
-// as many rows. x must suit them.
-void check_operands(const api::Layout& layout, const TorchTensor& x, const TorchTensor& packed,
-                    const TorchTensor& bias, int64_t weights, int64_t stride);
+struct PackedOperands {
+  bitkiln_layer_type type;
+  const TorchTensor& weights;
+  const TorchTensor& bias;  // may be absent
+  bool settled;
+};
 
-// Replaces x with a copy if its rows are not contiguous and evenly spaced, so the stride is there.
-api::Rows evenly_spaced_rows(TorchTensor& x, int64_t width);
+bitkiln_layer_info info_of(bitkiln_layer_type type);
 
-// Runs `call` with torch's stream or threads, and a workspace from its allocator.
-void multiply(const api::Layout& layout, Call call, bitkiln_device device);
+// Replaces x with a copy unless its rows are contiguous and evenly spaced. Returns their number.
+int64_t space_rows_evenly(TorchTensor& x, int64_t width);
+
+// Runs on torch's stream or threads, with a workspace from its allocator. `ids` may be null.
+void multiply(const PackedOperands& operands, const bitkiln_tensor& x, const bitkiln_tensor* ids,
+              const bitkiln_tensor& y);
 
 }  // namespace bitkiln::torch_ops

@@ -10,8 +10,8 @@
 #include <optional>
 #include <utility>
 
-#include "core/error.hpp"
-#include "core/tensor.hpp"
+#include "base/error.hpp"
+#include "base/tensor.hpp"
 
 namespace bitkiln::torch_ops {
 namespace {

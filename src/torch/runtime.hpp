@@ -7,9 +7,9 @@
 #include <span>
 #include <string>
 
+#include "base/dtype.hpp"
+#include "base/threads.hpp"
 #include "bitkiln/bitkiln.h"
-#include "core/dtype.hpp"
-#include "core/threads.hpp"
 
 // What every operator takes from torch: tensors, memory, the stream and the threads. This uses the
 // C shim directly, since torch::stable::Tensor allocates twice for each argument of each call.

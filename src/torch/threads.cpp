@@ -1,7 +1,7 @@
 #include "api/boundary.hpp"
-#include "torch/operand.hpp"
+#include "torch/c_api.hpp"
 
-// For python/bitkiln/_decoder.py, whose steps share torch's workers rather than compete with them.
+// For the decoder, whose steps share torch's workers rather than compete with them.
 BITKILN_PRIVATE void bitkiln_private_torch_threads(bitkiln_threads* result) {
   *result = bitkiln::torch_ops::threads_for_c_api();
 }

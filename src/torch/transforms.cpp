@@ -5,44 +5,13 @@
 #include <array>
 #include <utility>
 
-#include "core/error.hpp"
-#include "torch/operand.hpp"
+#include "base/error.hpp"
+#include "torch/c_api.hpp"
 
 namespace bitkiln::torch_ops {
 namespace {
 
 using torch::stable::detail::to;
-
-void check(bitkiln_status status) {
-  if (status != BITKILN_OK) fail("{}", bitkiln_last_error());
-}
-
-// A call on torch's stream or threads, for the device of x.
-class TorchCall {
- public:
-  explicit TorchCall(const bitkiln_tensor* x, int64_t workspace_bytes = 0) {
-    if (x->device.type == BITKILN_CUDA) {
-      call_.stream = current_stream(x->device.index);
-    } else {
-      threads_ = threads_for_c_api();
-      call_.threads = &threads_;
-    }
-    if (workspace_bytes == 0) return;
-    workspace_ = TorchTensor::empty({&workspace_bytes, 1}, DType::kU8, x->device);
-    call_.workspace = workspace_.data();
-    call_.workspace_bytes = workspace_bytes;
-  }
-
-  TorchCall(const TorchCall&) = delete;
-  TorchCall& operator=(const TorchCall&) = delete;
-
-  operator const bitkiln_call*() const { return &call_; }
-
- private:
-  bitkiln_threads threads_{};
-  TorchTensor workspace_;
-  bitkiln_call call_{};
-};
 
 void hadamard_rotation(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const Operand x(stack[0]);

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/error.hpp"
-#include "core/reference.hpp"
+#include "base/error.hpp"
 #include "support/random_weight.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 
@@ -64,7 +64,7 @@ Tensor CpuLayer::operator()(const Tensor& x, const Threads& threads) const {
   call.y = output.data();
   call.bias = bias_ ? bias.data() : nullptr;
   call.bias_dtype = bias_.dtype();
-  call.threads = &threads;
+  call.context.threads = &threads;
   const FencedBuffer workspace(backend_->workspace_bytes(call));
   call.workspace = workspace.data();
   backend_->multiply(call);

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "cpu/backend.hpp"
+#include "cpu/linear/backend.hpp"
 
 namespace bitkiln::cpu {
 

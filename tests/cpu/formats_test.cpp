@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/error.hpp"
-#include "core/reference.hpp"
+#include "base/error.hpp"
 #include "cpu/cpu_layer.hpp"
 #include "support/random_weight.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {

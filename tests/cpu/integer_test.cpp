@@ -3,9 +3,9 @@
 #include <limits>
 #include <random>
 
-#include "core/reference.hpp"
 #include "cpu/cpu_layer.hpp"
 #include "support/random_weight.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {

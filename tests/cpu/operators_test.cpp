@@ -1,4 +1,4 @@
-#include "cpu/operators.hpp"
+#include "cpu/transforms/operators.hpp"
 
 #include <gmock/gmock.h>
 
@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "cpu/cpu_layer.hpp"
 #include "support/random_weight.hpp"
 

@@ -1,5 +1,5 @@
-// The decoder's kernels on each instruction set, and its schedule. tests/python/test_decoder.py
-// holds whole steps against a reference, on the chosen set.
+// The decoder's kernels on each instruction set, and its schedule.
+// tests/python/generation/test_decoder.py holds whole steps against a reference, on the chosen set.
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "cpu/cpu_layer.hpp"
-#include "cpu/dispatch.hpp"
 #include "cpu/ops/schedule.hpp"
+#include "cpu/runtime/dispatch.hpp"
 #include "support/random_weight.hpp"
 
 namespace bitkiln::testing {

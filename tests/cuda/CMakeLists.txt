@@ -1,12 +1,12 @@
 bitkiln_test(cuda
   SOURCES
-    byte_operands_test.cpp compile_test.cpp
+    byte_operands_test.cpp
+    compile_test.cpp
     decode_test.cpp
-    foreign_test.cpp
     gpu_layer.cpp
     multiply_test.cpp
     packing_test.cpp
-    planner_test.cpp
-  LIBRARIES bitkiln_cuda GTest::gmock)
+    schedule_test.cpp
+  LIBRARIES bitkiln_gptqmodel GTest::gmock)
 # The decoder is instantiated a hundred times, and each instance runs on one record.
 set_source_files_properties(decode_test.cpp PROPERTIES COMPILE_OPTIONS -O0)

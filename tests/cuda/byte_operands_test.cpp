@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "core/error.hpp"
-#include "core/reference.hpp"
+#include "base/error.hpp"
 #include "cuda/gpu_layer.hpp"
 #include "support/random_weight.hpp"
 #include "support/vectors.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -5,11 +5,11 @@
 #include <sstream>
 
 #include "cuda/compiling.hpp"
-#include "cuda/foreign.hpp"
-#include "cuda/planner.hpp"
+#include "cuda/linear/routing.hpp"
+#include "cuda/linear/row_steps.hpp"
+#include "cuda/linear/schedule/schedule_table.hpp"
 #include "cuda/problems.hpp"
-#include "cuda/routing.hpp"
-#include "cuda/row_steps.hpp"
+#include "gptqmodel/foreign.hpp"
 #include "support/random_weight.hpp"
 #include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
@@ -21,10 +21,10 @@ class Compiles : public testing::Compiles {
  protected:
   // Every kernel that a layer of this size may run, or those for few and for many rows.
   static void expect_kernels_clean(const Problem& problem, bool all) {
-    const Planner planner(problem);
+    const ScheduleTable table(problem);
     const std::vector<KernelShape> shapes =
-        all ? planner.shapes()
-            : std::vector{planner.choose(1).plan.shape, planner.choose(4096).plan.shape};
+        all ? table.shapes()
+            : std::vector{table.choose(1).schedule.shape, table.choose(4096).schedule.shape};
     own_threads().for_each(std::ssize(shapes), [&](int64_t i) {
       expect_clean(multiply_source(problem.format, shapes[i]), problem.device);
     });
@@ -50,8 +50,8 @@ TEST_P(ForArch, EveryKernelFamily) {
 TEST_P(ForArch, KernelsForExperts) {
   const Problem problem = testing::problem_like(testing::random_weight({}), 2048, 1536, GetParam());
   expect_clean(route_source(), problem.device);
-  const RoutedPlanner planner(problem);
-  for (const KernelShape& shape : planner.shapes()) {
+  const RoutedScheduleTable table(problem);
+  for (const KernelShape& shape : table.shapes()) {
     if (problem.portable && shape.rows != 32) continue;
     expect_clean(multiply_source(problem.format, shape), problem.device);
   }
@@ -60,7 +60,7 @@ TEST_P(ForArch, KernelsForExperts) {
 TEST_P(ForArch, RaggedLayers) {
   for (const Weight& weight : testing::thinned_weights()) {
     const Problem problem = testing::problem_like(weight, 1024, 8192, GetParam());
-    EXPECT_FALSE(RoutedPlanner(problem).shapes().empty());
+    EXPECT_FALSE(RoutedScheduleTable(problem).shapes().empty());
     expect_kernels_clean(problem, !problem.portable);
     if (problem.portable) break;
   }
@@ -78,9 +78,9 @@ TEST_P(ForArch, ByteOperands) {
     if (problem.format.segments[0].bits == 8 && problem.device.capability < 89) continue;
     problem.rounds_activations = true;
     expect_clean(rounding_source(problem.format), problem.device);
-    const Planner planner(problem);
-    for (const KernelShape& shape : planner.shapes()) {
-      if (problem.portable ? shape == planner.choose(4096).plan.shape : shape.byte_operands)
+    const ScheduleTable table(problem);
+    for (const KernelShape& shape : table.shapes()) {
+      if (problem.portable ? shape == table.choose(4096).schedule.shape : shape.byte_operands)
         expect_clean(multiply_source(problem.format, shape), problem.device);
     }
   }

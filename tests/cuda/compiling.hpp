@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/error.hpp"
-#include "core/text.hpp"
-#include "core/threads.hpp"
-#include "cuda/kernel.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "base/threads.hpp"
+#include "cuda/runtime/kernel.hpp"
 #include "jit/nvrtc_library.hpp"
 
 namespace bitkiln::testing {

@@ -4,16 +4,16 @@
 
 #include <cstring>
 
-#include "core/lowering.hpp"
-#include "core/reference.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/host_pairs.hpp"
-#include "cuda/packing.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/packing.hpp"
 #include "support/random_weight.hpp"
+#include "weight/lowering/lowering.hpp"
+#include "weight/reference.hpp"
 
 // After the arithmetic that it needs.
-#include "cuda/kernels/decode_bytes.cuh"
-#include "cuda/kernels/ragged.cuh"
+#include "cuda/kernels/codes/decode_bytes.cuh"
+#include "cuda/kernels/codes/ragged.cuh"
 
 namespace bitkiln::cuda {
 namespace {
@@ -113,7 +113,7 @@ void expect_decodes(const Weight& weight, float tolerance) {
                    lowered.blueprint.unit_factors.in(lowered.side_tables.data())};
     for (int row = 0; row < 2 && Decode::kScalesWeights; ++row) {
       decoder.normalizers[row] =
-          Decode::kNormalizerLift *
+          Decode::kNormalizerGain *
           load_float(DType::kF32, &bytes[packed.normalizers_offset()], lane / 4 + 8 * row);
     }
     for (int step = 0; step < kBlockSteps; ++step) {
@@ -252,7 +252,7 @@ void expect_offsets_decode() {
                 shift * weight.scale.values.float_at(i));
   }
   using Decode = Decoder<kOffset, kType, Scaling::kWeights>;
-  constexpr float kNormalizer = -16 * Decode::kNormalizerLift;
+  constexpr float kNormalizer = -16 * Decode::kNormalizerGain;
   for (int i = 0; i < kLanes * kBlockSteps * 8; ++i) {
     const int lane = i / 64;
     u32 operand[4];

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/reference.hpp"
 #include "support/random_weight.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {
@@ -65,6 +65,7 @@ Tensor GpuLayer::operator()(const Tensor& x, const Placement& placement) const {
             .y = device_y.get() + y_start,
             .bias = bias_ ? bias.get() : nullptr,
             .bias_dtype = bias_ ? bias_.dtype() : DType::kF32,
+            .context = {.device = 0},
             .weights_settled = true};
   const cuda::DeviceMemory workspace =
       uploaded(std::vector<std::byte>(packing_.backend->workspace_bytes(call), kPoison));

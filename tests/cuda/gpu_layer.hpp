@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "cuda/backend.hpp"
-#include "cuda/device.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace bitkiln::testing {
 

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "core/dtype.hpp"
-#include "cuda/kernels/config.hpp"
+#include "base/dtype.hpp"
+#include "cuda/kernels/linear/config.hpp"
 
 #define BITKILN_INLINE inline
 #define BITKILN_UNROLL

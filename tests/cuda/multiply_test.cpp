@@ -1,11 +1,11 @@
 #include <cmath>
 #include <random>
 
-#include "core/reference.hpp"
 #include "cuda/gpu_layer.hpp"
 #include "support/random_weight.hpp"
 #include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {
@@ -56,7 +56,7 @@ TEST_P(OnGpu, WideAndDeepLayers) {
   expect_matches_on_gpu(random_weight({10944, 2048, 4, 64, false}), {1, 33});
 }
 
-// Teams take turns across runs whose numbers of blocks they do not divide.
+// K slices take turns across runs whose numbers of blocks they do not divide.
 TEST_P(OnGpu, RunsOfSeveralWidths) {
   expect_matches_on_gpu(random_mixed_weight({{96, 8, 128}, {640, 6, 32}, {3328, 3, 4}}, 4096),
                         {1, 8, 16, 32, 64, 300});

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "cuda/gpu_layer.hpp"
-#include "cuda/packing.hpp"
+#include "cuda/linear/packing.hpp"
 #include "support/random_weight.hpp"
 #include "support/thinned_weights.hpp"
 #include "support/vectors.hpp"

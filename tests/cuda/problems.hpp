@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/backend.hpp"
-#include "cuda/multiply.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/multiply.hpp"
 
 namespace bitkiln::testing {
 

@@ -1,8 +1,9 @@
 #include "formats/checkpoint.hpp"
+#include "quantize/quantization.hpp"
 
-#include "formats/helpers.hpp"
-#include "formats/mapped_file.hpp"
+#include "formats/containers/mapped_file.hpp"
 #include "formats/writers/conversion.hpp"
+#include "support/assertions.hpp"
 #include "support/random_weight.hpp"
 
 namespace bitkiln::testing {

@@ -1,8 +1,8 @@
-#include "formats/config.hpp"
+#include "formats/config/config.hpp"
 
-#include "formats/helpers.hpp"
+#include "formats/containers/mapped_file.hpp"
 #include "formats/json.hpp"
-#include "formats/mapped_file.hpp"
+#include "support/assertions.hpp"
 
 namespace bitkiln::testing {
 namespace {

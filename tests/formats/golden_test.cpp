@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/error.hpp"
-#include "core/hadamard_matrices.hpp"
-#include "core/lowering.hpp"
-#include "core/reference.hpp"
-#include "core/weight_archive.hpp"
-#include "formats/layout.hpp"
+#include "base/error.hpp"
+#include "formats/shuffle.hpp"
 #include "support/random_weight.hpp"
 #include "support/vectors.hpp"
+#include "weight/archive.hpp"
+#include "weight/hadamard_matrices.hpp"
+#include "weight/lowering/lowering.hpp"
+#include "weight/reference.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -3,9 +3,9 @@
 #include <array>
 #include <set>
 
-#include "core/weight_ops.hpp"
-#include "formats/helpers.hpp"
 #include "formats/writers/fingerprint.hpp"
+#include "support/assertions.hpp"
+#include "weight/weight_ops.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -2,12 +2,12 @@
 #include <bit>
 #include <random>
 
-#include "core/arithmetic.hpp"
-#include "core/hadamard_matrices.hpp"
-#include "formats/helpers.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
+#include "formats/shuffle.hpp"
 #include "formats/writers/gptq.hpp"
+#include "support/assertions.hpp"
 #include "support/random_weight.hpp"
+#include "weight/hadamard_matrices.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "fuzz/targets.hpp"
 #include "jit/store.hpp"
 #include "support/temporary_directory.hpp"

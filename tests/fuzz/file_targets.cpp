@@ -1,12 +1,12 @@
 #include <array>
 #include <set>
 
-#include "core/error.hpp"
-#include "core/weight_archive.hpp"
+#include "base/error.hpp"
 #include "formats/checkpoint.hpp"
 #include "fuzz/targets.hpp"
 #include "support/temporary_directory.hpp"
 #include "support/vectors.hpp"
+#include "weight/archive.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/weight.hpp"
+#include "weight/weight.hpp"
 
 namespace bitkiln::testing {
 

@@ -1,12 +1,12 @@
 #include <algorithm>
 
-#include "core/error.hpp"
-#include "core/reference.hpp"
-#include "core/weight_archive.hpp"
-#include "core/weight_ops.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
+#include "base/error.hpp"
+#include "cpu/linear/backend.hpp"
+#include "cuda/linear/backend.hpp"
 #include "fuzz/targets.hpp"
+#include "weight/archive.hpp"
+#include "weight/reference.hpp"
+#include "weight/weight_ops.hpp"
 
 namespace bitkiln::testing {
 namespace {
@@ -32,7 +32,6 @@ void multiply_on_cpu(const Weight& weight) {
     Call call{.packed = packed.data(), .dtype = x.dtype(), .rows = rows, .x = x.data()};
     call.x_stride = weight.in_features;
     call.y = y.mutable_data();
-    call.threads = &one_thread();
     Tensor workspace = Tensor::zeros(DType::kU8, {backend->workspace_bytes(call)});
     call.workspace = workspace.mutable_data();
     backend->multiply(call);

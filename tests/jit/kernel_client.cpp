@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "jit/files.hpp"
 #include "jit/nvrtc.hpp"
 

@@ -4,9 +4,9 @@
 #include <future>
 #include <thread>
 
-#include "cache_fixture.hpp"
-#include "jit/builder/process.hpp"
+#include "builder/process.hpp"
 #include "jit/nvrtc_library.hpp"
+#include "support/cache_fixture.hpp"
 
 namespace bitkiln::jit {
 namespace {

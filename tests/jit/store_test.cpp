@@ -2,9 +2,9 @@
 
 #include <sys/stat.h>
 
-#include "cache_fixture.hpp"
-#include "core/error.hpp"
-#include "core/settings.hpp"
+#include "base/environment.hpp"
+#include "base/error.hpp"
+#include "support/cache_fixture.hpp"
 
 namespace bitkiln::jit {
 namespace {

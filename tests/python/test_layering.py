@@ -8,23 +8,46 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-MAY_INCLUDE = {
-    "core": set(),
-    "formats": {"core"},
-    "jit": {"core"},
-    "cpu": {"core"},
-    "cuda": {"core", "jit"},
-    "model": {"core"},
-    "api": {"bitkiln", "core", "formats", "jit", "cpu", "cuda", "model"},
-    "torch": {"bitkiln", "core", "api"},
+# Each room may include these, and whatever they may.
+BELOW = {
+    "base": [],
+    "weight": ["base"],
+    "backend": ["weight"],
+    "jit": ["base"],
+    "builder": ["jit"],
+    "formats": ["weight"],
+    "quantize": ["formats"],
+    "cpu": ["backend"],
+    "cuda": ["backend", "jit"],
+    "model": ["backend"],
+    "layer": ["bitkiln", "cpu", "cuda"],
+    "gptqmodel": ["bitkiln", "cuda"],
+    "api": ["builder", "quantize", "model", "layer"],
+    "torch": ["api"],
+    "gptqmodel/operators": ["gptqmodel", "torch"],
+    "bitkiln": [],
 }
 
 
+def room_of(path):
+    return max((room for room in BELOW if path.startswith(f"{room}/")), key=len)
+
+
+def reachable(room):
+    return {room}.union(*map(reachable, BELOW[room]))
+
+
 @pytest.mark.parametrize("directory", sorted(path.name for path in (ROOT / "src").iterdir()))
-def test_a_directory_includes_only_those_below_it(directory):
-    files = [path for path in (ROOT / "src" / directory).rglob("*") if path.is_file()]
-    included = {name for f in files for name in re.findall(r'(?m)^#include "(\w+)/', f.read_text())}
-    assert included - {directory} <= MAY_INCLUDE[directory]
+def test_a_room_includes_only_those_below_it(directory):
+    for file in (ROOT / "src" / directory).rglob("*.[ch]*"):
+        allowed = reachable(room_of(str(file.relative_to(ROOT / "src"))))
+        for included in re.findall(r'(?m)^#include "(.+)"', file.read_text()):
+            assert room_of(included) in allowed, f"{file} includes {included}"
+
+
+def test_the_binding_knows_no_module_or_integration():
+    for file in (ROOT / "python/bitkiln/_binding").glob("*.py"):
+        assert not re.search(r"bitkiln\.(_nn|_commands|integrations)", file.read_text()), file
 
 
 def source_of(module, name):
@@ -41,4 +64,4 @@ def test_python_modules_import_each_other_in_no_cycle():
             source_of(node.module, alias.name) for node in imports for alias in node.names
         }
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("bitkiln._native") < order.index("bitkiln._linear")
+    assert order.index("bitkiln._binding.native") < order.index("bitkiln._nn.linear")

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 import bitkiln
-from bitkiln import _commands, _native
+from bitkiln import _commands
+from bitkiln._binding import native
 
 ROOT = Path(__file__).parents[2]
 MODULES = ["", ".extensions", ".jit", ".ops", ".integrations.gptqmodel"]
@@ -85,7 +86,7 @@ def test_the_surface_is_as_pinned():
 
 
 def test_the_library_exports_the_headers_functions():
-    listing = ["nm", "-D", "--defined-only", _native.library_path("libbitkiln.so")]
+    listing = ["nm", "-D", "--defined-only", native.library_path("libbitkiln.so")]
     exported = re.findall(
         r" T (bitkiln_(?!private_)\w+)", subprocess.check_output(listing, text=True)
     )

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/weight.hpp"
+#include "weight/weight.hpp"
 
 namespace bitkiln::testing {
 

@@ -1,7 +1,7 @@
 #include "support/thinned_weights.hpp"
 
-#include "core/weight_ops.hpp"
 #include "support/vectors.hpp"
+#include "weight/weight_ops.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
-#include "formats/safetensors.hpp"
+#include "base/text.hpp"
+#include "formats/containers/safetensors.hpp"
 
 namespace bitkiln::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/weight.hpp"
 #include "formats/read.hpp"
+#include "weight/weight.hpp"
 
 // The golden vectors of tests/data/vectors, each named as "gptq/v1_b4_g128_sym".
 namespace bitkiln::testing {

@@ -19,9 +19,9 @@ from tqdm import tqdm
 from bitkiln._bench import checkpoints
 from bitkiln._bench.cpu_contenders import Contender, bitkiln_layers, contenders, has_onnx_runtime
 from bitkiln._bench.cpu_report import Ceilings, Timing, describe, plot, summarise
+from bitkiln._binding.native import function
 from bitkiln._errors import Error
-from bitkiln._linear import Linear
-from bitkiln._native import function
+from bitkiln._nn.linear import Linear
 
 _SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096))
 _ROWS = (1, 4, 16, 64, 512)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 
 from bitkiln._bench.checkpoints import GROUP_SIZE, Stored
-from bitkiln._linear import Linear
+from bitkiln._nn.linear import Linear
 
 # Given x, returns a function that multiplies it by each copy in turn and gives the last product.
 Runner: TypeAlias = Callable[[torch.Tensor], Callable[[], torch.Tensor]]

@@ -18,9 +18,9 @@ from tqdm import tqdm
 
 from bitkiln._bench import checkpoints, gpu_report
 from bitkiln._bench.gpu_report import Timing
+from bitkiln._binding.native import function
 from bitkiln._errors import Error
-from bitkiln._linear import Linear
-from bitkiln._native import function
+from bitkiln._nn.linear import Linear
 
 # The linear layers of Llama-3-8B, then of Llama-3-70B, with q/k/v and gate/up fused.
 _SHAPES = (

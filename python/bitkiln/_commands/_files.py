@@ -14,10 +14,10 @@ from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
+from bitkiln._binding.native import Handle, function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands._companions import OTHER_WEIGHTS, Companions
 from bitkiln._errors import Error, FormatError
-from bitkiln._native import Handle, function
 from bitkiln._replacement import flush
 
 _describe = function("bitkiln_private_conversion_describe", c_void_p, result=c_char_p)

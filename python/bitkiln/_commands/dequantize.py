@@ -3,9 +3,9 @@ import json
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
 
+from bitkiln._binding.native import function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, _model_flags, add_json_flag, print_report
-from bitkiln._native import function
 
 _plan = function(
     "bitkiln_private_plan_dequantization", c_void_p, c_char_p, c_char_p, result=c_void_p

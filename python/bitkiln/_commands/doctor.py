@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable
 
 import bitkiln
-from bitkiln import _machine, _native
+from bitkiln._binding import machine, native
 from bitkiln._commands import add_json_flag, print_report
 from bitkiln.jit._bridge import ask
 
@@ -68,9 +68,9 @@ def _cache() -> str:
 
 
 def _nvrtc() -> str:
-    _machine.offer_nvrtc_of_wheels()
-    driver = _machine.driver_version() if _machine.device_count() else 0
-    return _cuda_version(_machine.nvrtc_version(driver))
+    machine.offer_nvrtc_of_wheels()
+    driver = machine.driver_version() if machine.device_count() else 0
+    return _cuda_version(machine.nvrtc_version(driver))
 
 
 def _torch_cuda() -> str:
@@ -97,9 +97,9 @@ def _try_a_layer(device: str) -> str:
 
 
 def _check_gpu(report: _Report, index: int) -> None:
-    device, arch = f"cuda:{index}", _machine.device_arch(index)
+    device, arch = f"cuda:{index}", machine.device_arch(index)
     capability = int(re.findall(r"\d+", arch)[0])
-    title = f"{_machine.device_name(index)}, {arch}"
+    title = f"{machine.device_name(index)}, {arch}"
     if capability < _OLDEST_WITH_FP8:
         title += ', without activations="fp8"'
     advice = (
@@ -112,11 +112,11 @@ def _check_gpu(report: _Report, index: int) -> None:
 
 def _check_devices(report: _Report, has_torch: bool) -> None:
     advice = "Unset BITKILN_CPU_ISA, or use a CPU with AVX2 or with Arm's dot products."
-    if report.check("cpu isa", _machine.cpu_isa, advice) and has_torch:
+    if report.check("cpu isa", machine.cpu_isa, advice) and has_torch:
         report.check("cpu", lambda: _try_a_layer("cpu"), "Reinstall bitkiln and torch.")
     report.check(
         "driver",
-        lambda: f"CUDA {_cuda_version(_machine.driver_version())}",
+        lambda: f"CUDA {_cuda_version(machine.driver_version())}",
         "Layers will run on the CPU only. For an NVIDIA GPU, install a driver for CUDA 12 or "
         "later; in a container, also pass the GPU in.",
         "absent",
@@ -129,8 +129,8 @@ def _check_devices(report: _Report, has_torch: bool) -> None:
         "absent",
     )
     advice = "Install a build of torch for the driver's version of CUDA, or for an earlier one."
-    if has_torch and _machine.device_count() and report.check("torch cuda", _torch_cuda, advice):
-        for index in range(_machine.device_count()):
+    if has_torch and machine.device_count() and report.check("torch cuda", _torch_cuda, advice):
+        for index in range(machine.device_count()):
             _check_gpu(report, index)
 
 
@@ -145,7 +145,7 @@ def run(arguments: argparse.Namespace) -> int:
         report.check(package, functools.partial(_release, package), advice, lack)
     if report.check(
         "bitkiln",
-        lambda: f"{bitkiln.__version__} ({_native.library()._name})",
+        lambda: f"{bitkiln.__version__} ({native.library()._name})",
         "Nothing will run. Install bitkiln again, on this machine.",
     ):
         _check_devices(report, report.checks["torch"]["status"] == "ok")

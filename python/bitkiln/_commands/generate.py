@@ -104,8 +104,8 @@ def run(arguments: argparse.Namespace) -> None:
     import torch
     import transformers
 
+    from bitkiln._binding.views import usable_device
     from bitkiln._tokenizer import read_tokenizer
-    from bitkiln._views import usable_device
     from bitkiln.integrations.transformers._entry import is_dense, read_config
 
     if not sys.stderr.isatty():

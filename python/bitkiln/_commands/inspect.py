@@ -5,9 +5,9 @@ import re
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
+from bitkiln._binding.native import function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, add_json_flag, positive_integer, print_report
-from bitkiln._native import function
 
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 

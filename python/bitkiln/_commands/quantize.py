@@ -2,9 +2,9 @@ import argparse
 from ctypes import c_int32, c_int64, c_void_p
 from pathlib import Path
 
+from bitkiln._binding.native import function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, add_json_flag, print_report
-from bitkiln._native import function
 
 _plan = function(
     "bitkiln_private_plan_quantization", c_void_p, c_int32, c_int64, c_int32, result=c_void_p

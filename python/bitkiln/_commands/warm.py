@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 import bitkiln
-from bitkiln import _machine
+from bitkiln._binding import machine
 from bitkiln._commands import _files, _model_flags, add_json_flag, positive_integer, print_report
 
 _GPU_DTYPES = ("float16", "bfloat16")
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    present = (_machine.device_arch(index) for index in range(_machine.device_count()))
+    present = (machine.device_arch(index) for index in range(machine.device_count()))
     architectures = sorted(set(arguments.arch or present))
     if not architectures:
         raise bitkiln.Error("this machine has no GPU, so name an architecture: --arch sm_90a")
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
     # These take seconds to import, which --help should not.
     import torch
 
-    from bitkiln._layout import Layout, Options
+    from bitkiln._binding.layer_type import LayerType
+    from bitkiln._layout import Options
     from bitkiln.integrations.transformers._outlines import model_outlines
     from bitkiln.integrations.transformers._request import Request, Rounding
     from bitkiln.integrations.transformers.generation import warm_decoder
@@ -49,22 +50,24 @@ def run(arguments: argparse.Namespace) -> None:
     rounding = None if settings is None else Rounding.parse(settings)
     options = Options(arguments.activations, arguments.batch_invariant)
     request = Request(options, arguments.fuse, rounding, ranks=arguments.tp)
-    kinds, layouts = set(), set()
+    kinds, layer_types = set(), set()
     models: list[Any] = []
     outlines = model_outlines(checkpoint, request, models)
     for weight, use in tqdm(outlines, "Reading layers", disable=None):
-        kinds.add((Layout.of(weight, "cuda", options), use.is_expert))
-        layouts.add((Layout.of(weight, "cuda", use.options), use.is_expert))
-    layouts |= kinds  # vLLM packs an MLP's gates and ups as it does any other outputs
+        kinds.add((LayerType.of(weight, "cuda", options), use.is_expert))
+        layer_types.add((LayerType.of(weight, "cuda", use.options), use.is_expert))
+    layer_types |= kinds  # vLLM packs an MLP's gates and ups as it does any other outputs
 
     dtypes = sorted(set(arguments.dtype or _GPU_DTYPES))
     jobs = [
-        (layout, getattr(torch, dtype), arch, routed)
-        for (layout, routed), dtype, arch in itertools.product(layouts, dtypes, architectures)
+        (layer_type, getattr(torch, dtype), arch, routed)
+        for (layer_type, routed), dtype, arch in itertools.product(
+            layer_types, dtypes, architectures
+        )
     ]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        results = pool.map(lambda job: Layout.warm(*job), jobs)
+        results = pool.map(lambda job: LayerType.warm(*job), jobs)
         counts = list(tqdm(results, "Compiling", len(jobs), disable=None))
     finally:
         pool.shutdown(cancel_futures=True)

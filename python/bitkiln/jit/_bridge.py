@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from bitkiln import _native
+from bitkiln._binding import native
 from bitkiln._errors import Error
 
 StrPath = str | os.PathLike[str]
@@ -18,11 +18,11 @@ logger = logging.getLogger("bitkiln")
 
 _POLL_MILLISECONDS = 100
 _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
-_ask = _native.function("bitkiln_private_jit_ask", _Text, _Text, result=_Text)
-_start = _native.function("bitkiln_private_jit_start", _Text, _Text, result=_Pointer)
-_poll = _native.function("bitkiln_private_jit_poll", _Pointer, ctypes.c_int32, result=_Text)
-_finish_tree = _native.function("bitkiln_private_jit_finish_tree", _Pointer, _Text, result=_Text)
-_free = _native.function("bitkiln_private_jit_free", _Pointer)
+_ask = native.function("bitkiln_private_jit_ask", _Text, _Text, result=_Text)
+_start = native.function("bitkiln_private_jit_start", _Text, _Text, result=_Pointer)
+_poll = native.function("bitkiln_private_jit_poll", _Pointer, ctypes.c_int32, result=_Text)
+_finish_tree = native.function("bitkiln_private_jit_finish_tree", _Pointer, _Text, result=_Text)
+_free = native.function("bitkiln_private_jit_free", _Pointer)
 
 
 class Interrupted(Error):

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/step_ops.hpp"
+#include "backend/step_ops.hpp"
 #include "cpu/ops/program.hpp"
 
 namespace bitkiln::cpu {

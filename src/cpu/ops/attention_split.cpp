@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/ops/attention_layer.hpp"
 
 namespace bitkiln::cpu {

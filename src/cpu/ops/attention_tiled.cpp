@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/ops/attention_layer.hpp"
 
 namespace bitkiln::cpu {

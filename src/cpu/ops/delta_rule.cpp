@@ -2,7 +2,7 @@
 #include <array>
 #include <cmath>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "cpu/ops/operations.hpp"
 
 namespace bitkiln::cpu {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/usable_cpus.hpp"
+#include "base/usable_cpus.hpp"
 #include "cpu/ops/operations.hpp"
 
 namespace bitkiln::cpu {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "core/step_ops.hpp"
-#include "cpu/isa.hpp"
+#include "backend/step_ops.hpp"
+#include "cpu/runtime/isa.hpp"
 
 namespace bitkiln::cpu {
 

@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "core/text.hpp"
-#include "cpu/backend.hpp"
+#include "base/text.hpp"
+#include "cpu/linear/backend.hpp"
+#include "cpu/linear/stages.hpp"
 #include "cpu/ops/operations.hpp"
-#include "cpu/steps.hpp"
 
 namespace bitkiln::cpu {
 namespace {

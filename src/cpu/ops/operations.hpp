@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "core/step_ops.hpp"
+#include "backend/step_ops.hpp"
 #include "cpu/ops/program.hpp"
 
 // Each adds the stages of an operation, which must outlive the program.

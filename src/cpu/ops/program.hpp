@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "core/step_ops.hpp"
-#include "cpu/dispatch.hpp"
+#include "backend/step_ops.hpp"
 #include "cpu/ops/schedule.hpp"
-#include "cpu/worker_floats.hpp"
+#include "cpu/runtime/dispatch.hpp"
+#include "cpu/runtime/worker_floats.hpp"
 
 namespace bitkiln::cpu {
 

@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 
 namespace bitkiln::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/threads.hpp"
+#include "base/threads.hpp"
 
 namespace bitkiln::cpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/vector.hpp"
 
 // How the bits that layout.hpp describes become numbers. A decoder's value(codes, channel, slot)

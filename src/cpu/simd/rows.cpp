@@ -1,5 +1,5 @@
 // The steps around the matrix, each over one run of floats.
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/pieces.hpp"
 #include "cpu/simd/tables.hpp"
 

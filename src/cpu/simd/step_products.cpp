@@ -1,7 +1,7 @@
 // The decoder's products with dense arrays: weights, keys, values and the delta rule's state.
 #include "cpu/simd/functions.hpp"
 #include "cpu/simd/pieces.hpp"
-#include "cpu/step_kernels.hpp"
+#include "cpu/simd/step_kernels.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {

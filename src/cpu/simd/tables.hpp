@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cpu/kernels.hpp"
 #include "cpu/simd/codes.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/pieces.hpp"
 
 // Turns a panel's stored scales and zero points into floats.

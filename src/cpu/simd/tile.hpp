@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/vector.hpp"
 
 // The multiplication, written once. An *arithmetic* says what a cell is, and how to make and

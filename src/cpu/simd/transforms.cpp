@@ -1,5 +1,5 @@
 // The two factors of a Hadamard transform, and plane rotations.
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/pieces.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/trellis.hpp"
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/vector.hpp"
+#include "weight/trellis.hpp"
 
 // Decodes what core/trellis.hpp describes. A lane follows 32 consecutive states of a tile, which
 // are the 16 slots of two channels, 8 apart. The last rounding, to fp16, is left out.

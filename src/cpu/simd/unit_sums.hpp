@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels.hpp"
+#include "cpu/simd/kernels.hpp"
 #include "cpu/simd/tile.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {

@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "core/error.hpp"
-#include "core/settings.hpp"
+#include "base/error.hpp"
 #include "cuda/ops/launcher.hpp"
 
 namespace bitkiln::cuda {
@@ -58,7 +57,7 @@ int checked_grid_rows(int64_t rows) {
 
 }  // namespace
 
-void launch(Launcher& launcher, const ops::Attend& op, const Prefetch& prefetch) {
+void launch(Launcher& launcher, const ops::Attend& op) {
   const HeadShape shape = shape_of(op);
   AttentionArguments arguments = arguments_of(launcher, op);
   const std::string constants =
@@ -69,8 +68,6 @@ void launch(Launcher& launcher, const ops::Attend& op, const Prefetch& prefetch)
     const int rows =
         checked_grid_rows(step.sequences.batch * op.settings.key_heads * shape.head_sets());
     const int splits = std::clamp(launcher.target.device.multiprocessors / rows, 1, kMostSplits);
-    arguments.prefetch = prefetch;
-    arguments.unsplit_rounds = static_cast<int>(number_variable("TUNE_UNSPLIT", 3));
     arguments.arrivals = launcher.scratch.arrivals.take<u32>(rows);
     arguments.partials = launcher.scratch.within_op.take<float>(
         splits == 1 ? 0 : rows * splits * shape.set_heads() * shape.partial_pitch());

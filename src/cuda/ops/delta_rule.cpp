@@ -1,4 +1,4 @@
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "cuda/ops/launcher.hpp"
 
 namespace bitkiln::cuda {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <set>
 
-#include "core/error.hpp"
-#include "cuda/graph.hpp"
+#include "base/error.hpp"
 #include "cuda/ops/fusion.hpp"
+#include "cuda/runtime/graph.hpp"
 
 namespace bitkiln::cuda {
 namespace {
@@ -91,8 +91,6 @@ class GpuStep final : public ops::Executable {
           [&]<class Op>(const Op& op) {
             if constexpr (std::is_same_v<Op, ops::Multiply>) {
               launch_multiply(launcher, fused);
-            } else if constexpr (std::is_same_v<Op, ops::Attend>) {
-              launch(launcher, op, fused.fusion.prefetch);
             } else if constexpr (std::is_same_v<Op, ops::Sample>) {
               launch(launcher, op, ops_.size() > 1);
             } else {

@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "core/step_ops.hpp"
-#include "cuda/backend.hpp"
-#include "cuda/kernel_source.hpp"
+#include "backend/step_ops.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/runtime/kernel_source.hpp"
 
 namespace bitkiln::cuda {
 

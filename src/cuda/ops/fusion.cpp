@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "core/settings.hpp"
-#include "cuda/backend.hpp"
-#include "cuda/dense.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/dense.hpp"
 
 namespace bitkiln::cuda {
 namespace {
@@ -22,13 +21,12 @@ class Fuser {
         const Backend& backend = matrix.backend != nullptr
                                      ? *matrix.backend
                                      : dense_backend(matrix.inputs, matrix.outputs);
-        fused.program = &program_of(backend, step.dtype, target);
+        fused.sequence = &launch_sequence_of(backend, step.dtype, target);
       }
     }
-    if (flag_variable("TUNE_PICK", true)) absorb_each<ops::ChooseExperts>();
-    if (flag_variable("TUNE_ACT", true)) absorb_each<ops::Activate>();
-    if (flag_variable("TUNE_NORM", true)) absorb_each<ops::AddAndNorm>();
-    if (target.overlaps && step.rows() <= kMostFusedRows) add_prefetches();
+    absorb_each<ops::ChooseExperts>();
+    absorb_each<ops::Activate>();
+    absorb_each<ops::AddAndNorm>();
   }
 
   std::vector<FusedOp> take() { return std::move(ops_); }
@@ -62,8 +60,8 @@ class Fuser {
   void absorb_each() {
     const auto has_kernel = [&](const Change& change) {
       Routing routing;
-      return ops_[change.index].program->can_fuse(change.multiply.call(step_.dtype, routing),
-                                                  change.fusion);
+      return ops_[change.index].sequence->can_fuse(change.multiply.call(step_.dtype, routing),
+                                                   change.fusion);
     };
     for (size_t i = 1; i < ops_.size(); ++i) {
       const auto* op = std::get_if<Op>(&ops_[i].op);
@@ -79,9 +77,7 @@ class Fuser {
   }
 
   std::vector<Change> changes_for(const ops::ChooseExperts& op, size_t index) const {
-    if (step_.rows() > number_variable("TUNE_PICK_TOKENS", kMostUnsortedTokens) ||
-        op.router.experts > kMostRankedExperts)
-      return {};
+    if (step_.rows() > kMostUnsortedTokens || op.router.experts > kMostRankedExperts) return {};
     std::vector<Change> changes =
         following(index, [&](const ops::Multiply& multiply) { return multiply.ids == op.ids; });
     for (Change& change : changes) {
@@ -126,44 +122,6 @@ class Fuser {
     return changes;
   }
 
-  Prefetch weights_at(size_t index, int64_t begin, int64_t bytes) const {
-    Routing routing;
-    return ops_[index].program->prefetch_of(multiply_at(index)->call(step_.dtype, routing),
-                                            ops_[index].fusion, begin, bytes);
-  }
-
-  // DRAM idles from when a kernel has sent for its last weights until the next one sends for its
-  // first. So each kernel fetches the earliest later weights that no other has fetched.
-  void add_prefetches() {
-    const auto multiply_bytes = static_cast<int64_t>(number_variable("TUNE_MUL_MB", 4) * (1 << 20));
-    const auto attend_bytes = static_cast<int64_t>(number_variable("TUNE_ATT_MB", 6) * (1 << 20));
-    const auto expert_bytes = static_cast<int64_t>(number_variable("TUNE_EXP_MB", 7) * (1 << 20));
-    const auto most_ahead = static_cast<int64_t>(number_variable("TUNE_AHEAD_MB", 16) * (1 << 20));
-    std::vector<int64_t> fetched(ops_.size());
-    for (size_t i = 0; i < ops_.size(); ++i) {
-      const bool attends = std::holds_alternative<ops::Attend>(ops_[i].op);
-      if (attends ? step_.tokens != 1 : multiply_at(i) == nullptr) continue;
-      Fusion& fusion = ops_[i].fusion;
-      if (fusion.picked.logits != nullptr && multiply_at(i + 1) != nullptr &&
-          multiply_at(i + 1)->ids == multiply_at(i)->ids) {
-        fusion.prefetch = weights_at(i + 1, 0, expert_bytes / multiply_at(i)->rows);
-        continue;
-      }
-      if (!attends && multiply_at(i)->ids != nullptr) continue;
-      int64_t ahead = 0;
-      for (size_t later = i + 1; later < ops_.size() && ahead < most_ahead; ++later) {
-        if (multiply_at(later) == nullptr || multiply_at(later)->ids != nullptr) continue;
-        ahead += fetched[later];
-        fusion.prefetch =
-            weights_at(later, fetched[later],
-                       std::min(attends ? attend_bytes : multiply_bytes, most_ahead - ahead));
-        fetched[later] += int64_t{fusion.prefetch.part_bytes} << fusion.prefetch.log2_parts;
-        // A matrix that is too large to fetch would push later ones out of L2.
-        if (fusion.prefetch.part_bytes > 0 || fetched[later] == 0) break;
-      }
-    }
-  }
-
   const ops::Step& step_;
   std::vector<FusedOp> ops_;
 };
@@ -179,12 +137,12 @@ void launch_multiply(Launcher& launcher, const FusedOp& multiply) {
   Routing routing;
   Call call = op.call(launcher.step.dtype, routing);
   call.workspace =
-      launcher.scratch.within_op.take<std::byte>(multiply.program->workspace_bytes(call));
+      launcher.scratch.within_op.take<std::byte>(multiply.sequence->workspace_bytes(call));
   Fusion fusion = multiply.fusion;
   const int64_t strips = fusion.epilogue.adds_residual ? op.matrix.outputs / kStripChannels : 0;
   fusion.arguments.norm.squares = fusion.arguments.residual.squares =
       launcher.scratch.squares.take<float>(op.rows * strips);
-  multiply.program->multiply(call, launcher.next_turn(), fusion);
+  multiply.sequence->multiply(call, launcher.next_order(), fusion);
 }
 
 }  // namespace bitkiln::cuda

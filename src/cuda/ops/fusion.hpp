@@ -9,12 +9,12 @@ namespace bitkiln::cuda {
 
 struct FusedOp {
   ops::Op op;
-  Fusion fusion;                     // an Attend uses only its prefetch
-  const Program* program = nullptr;  // of a Multiply
+  Fusion fusion;
+  const LaunchSequence* sequence = nullptr;  // this and the fusion are a Multiply's
 };
 
 // Moves activations, norms, residuals and the choice of experts into the multiplications that can
-// take them, and gives kernels the weights of later ones to prefetch.
+// take them.
 std::vector<FusedOp> fuse(const ops::Step& step, const Target& target);
 
 void launch_multiply(Launcher& launcher, const FusedOp& multiply);

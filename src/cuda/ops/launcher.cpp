@@ -1,6 +1,6 @@
 #include "cuda/ops/launcher.hpp"
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 
 namespace bitkiln::cuda {
 
@@ -18,9 +18,9 @@ void Launcher::launch(const char* name, const std::string& constants, Launch gri
                                  "constexpr Real kType = Real({});\n{}}}\n"
                                  "#include \"cuda/kernels/ops/{}.cuh\"\n",
                                  static_cast<int>(type()), constants, name)};
-  const Turn turn = next_turn();
-  grid.overlaps_previous = turn.overlaps_previous;
-  grid.stream = turn.stream;
+  const LaunchOrder order = next_order();
+  grid.overlaps_previous = order.overlaps_previous;
+  grid.stream = order.stream;
   Kernel::of(source, target.index).launch(grid, arguments);
 }
 

@@ -4,10 +4,10 @@
 #include <string>
 #include <utility>
 
-#include "core/step_ops.hpp"
-#include "cuda/backend.hpp"
+#include "backend/step_ops.hpp"
 #include "cuda/kernels/ops/config.hpp"
-#include "cuda/program.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/launch_sequence.hpp"
 
 // Each operation of a step as kernel launches.
 namespace bitkiln::cuda {
@@ -46,7 +46,7 @@ class Launcher {
 
   // The step's first kernel waits for all earlier work, so later ones may read the lengths, the
   // caches and the weights before their predecessor has ended.
-  Turn next_turn() {
+  LaunchOrder next_order() {
     return {stream_, std::exchange(has_begun_, true) && target.overlaps, target.overlaps};
   }
 
@@ -65,7 +65,7 @@ void launch(Launcher& launcher, const ops::AddAndNorm& op);
 void launch(Launcher& launcher, const ops::Activate& op);
 void launch(Launcher& launcher, const ops::ChooseExperts& op);
 void launch(Launcher& launcher, const ops::Advance& op);
-void launch(Launcher& launcher, const ops::Attend& op, const Prefetch& prefetch);
+void launch(Launcher& launcher, const ops::Attend& op);
 void launch(Launcher& launcher, const ops::DeltaRule& op);
 void launch(Launcher& launcher, const ops::Score& op);
 // Score leaves the maxima that this needs. Without a Score before it, it makes them itself.

@@ -1,6 +1,6 @@
 // The operations that take each row by itself.
 
-#include "core/error.hpp"
+#include "base/error.hpp"
 #include "cuda/ops/launcher.hpp"
 
 namespace bitkiln::cuda {

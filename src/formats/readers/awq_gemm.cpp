@@ -2,9 +2,9 @@
 #include <array>
 #include <utility>
 
-#include "core/arithmetic.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // AWQ's GEMM layout: always 4 bits, with zero points stored as they are.
 //

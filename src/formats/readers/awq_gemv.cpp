@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "core/arithmetic.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // AWQ's other layouts, all of 4 bits. They pad the group axis to 8Z entries.
 //

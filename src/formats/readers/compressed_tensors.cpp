@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/arithmetic.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // compressed-tensors. The format says how the codes are stored, and the strategy how weight_scale
 // is: [1] (tensor), [N, 1] (channel), [N, G] (group) or a grid (block).

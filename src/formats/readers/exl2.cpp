@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "formats/layout.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // EXL2 permutes the inputs into stored rows, and cuts those into groups, each with its own width
 // and length. N is padded to a multiple of 32.

@@ -1,6 +1,6 @@
-#include "core/trellis.hpp"
-#include "formats/layout.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
+#include "weight/trellis.hpp"
 
 // EXL3: y = H(H(x ∘ suh) · Q) ∘ svh, where H is a Hadamard transform of each 128 entries. K and N
 // are padded to multiples of 128.

@@ -1,5 +1,5 @@
-#include "formats/layout.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // 4-bit floats, two to a byte with the even input in the low nibble. Scales are plain row-major.
 //

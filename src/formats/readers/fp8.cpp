@@ -2,9 +2,9 @@
 #include <mutex>
 #include <numeric>
 
-#include "core/arithmetic.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // FP8: `weight` [N, K], whose dtype gives the kind of float, and one scale tensor: a single
 // element, a grid of blocks if the config has weight_block_size, or else one entry to a row.

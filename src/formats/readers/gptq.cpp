@@ -3,11 +3,11 @@
 #include <cstring>
 #include <vector>
 
-#include "core/arithmetic.hpp"
-#include "core/hadamard_matrices.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
 #include "formats/planes.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
+#include "weight/hadamard_matrices.hpp"
 
 // GPTQ, for b bits, words of w bits and G groups:
 //

@@ -4,10 +4,10 @@
 #include <string_view>
 #include <utility>
 
-#include "core/error.hpp"
-#include "formats/model_facts.hpp"
+#include "base/error.hpp"
+#include "formats/config/model_facts.hpp"
+#include "formats/containers/safetensors.hpp"
 #include "formats/read.hpp"
-#include "formats/safetensors.hpp"
 
 namespace bitkiln {
 

@@ -1,7 +1,7 @@
 #include <array>
 
-#include "formats/layout.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 
 // QQQ: 4-bit weights that expand to int8, and activations rounded to int8. All three tensors are in
 // the order of its GPU kernel's registers.

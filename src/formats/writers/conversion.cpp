@@ -1,7 +1,7 @@
 #include "formats/writers/conversion.hpp"
 
-#include "core/error.hpp"
-#include "formats/mapped_file.hpp"
+#include "base/error.hpp"
+#include "formats/containers/mapped_file.hpp"
 
 namespace bitkiln {
 

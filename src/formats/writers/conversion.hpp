@@ -9,7 +9,6 @@
 
 #include "formats/checkpoint.hpp"
 #include "formats/json.hpp"
-#include "formats/round_to_nearest.hpp"
 #include "formats/writers/safetensors_writer.hpp"
 
 namespace bitkiln {
@@ -35,9 +34,6 @@ struct Conversion {
   void copy(const std::string& name, const StoredTensor& tensor);
 };
 
-// The linear layers of a dense model's repeated blocks, rounded to nearest, as GPTQ.
-Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme);
-
 // [out_features, in_features], by the name of a module.
 using LayerShapes = std::map<std::string, Shape, std::less<>>;
 
@@ -45,8 +41,6 @@ using LayerShapes = std::map<std::string, Shape, std::less<>>;
 // A module of a format that pads takes its size from `shapes`, or else from the model's config.
 Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType> dtype,
                                const LayerShapes& shapes = {});
-
-// For those two.
 
 std::optional<Json> read_model_config(const Checkpoint& checkpoint);
 

@@ -3,14 +3,14 @@
 #include <set>
 #include <vector>
 
-#include "core/arithmetic.hpp"
-#include "core/error.hpp"
-#include "core/float_rows.hpp"
-#include "core/reference.hpp"
-#include "core/weight_ops.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
+#include "base/error.hpp"
 #include "formats/readers/module.hpp"
+#include "formats/shuffle.hpp"
 #include "formats/writers/conversion.hpp"
+#include "weight/float_rows.hpp"
+#include "weight/reference.hpp"
+#include "weight/weight_ops.hpp"
 
 namespace bitkiln {
 namespace {

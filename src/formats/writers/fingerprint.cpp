@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "core/float_rows.hpp"
+#include "weight/float_rows.hpp"
 
 namespace bitkiln {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/weight.hpp"
+#include "weight/weight.hpp"
 
 // Hashes that tell whether something has changed since it was loaded. They are never a defence
 // against forgery.

@@ -2,11 +2,11 @@
 
 #include <cctype>
 
-#include "core/arithmetic.hpp"
-#include "core/error.hpp"
-#include "core/float_rows.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
+#include "base/error.hpp"
 #include "formats/planes.hpp"
+#include "formats/shuffle.hpp"
+#include "weight/float_rows.hpp"
 
 namespace bitkiln {
 namespace {

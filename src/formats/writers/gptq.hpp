@@ -7,7 +7,7 @@
 
 #include "formats/json.hpp"
 #include "formats/read.hpp"
-#include "formats/round_to_nearest.hpp"
+#include "formats/writers/scheme.hpp"
 
 // Writing GPTQ, with 32-bit words. readers/gptq.cpp describes the layout.
 namespace bitkiln {

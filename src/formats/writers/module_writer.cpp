@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "core/arithmetic.hpp"
-#include "core/error.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
+#include "base/error.hpp"
+#include "formats/shuffle.hpp"
 #include "formats/writers/fingerprint.hpp"
 #include "formats/writers/gptq.hpp"
 

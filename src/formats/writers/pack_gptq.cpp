@@ -4,13 +4,13 @@
 #include <span>
 #include <vector>
 
-#include "core/arithmetic.hpp"
-#include "core/error.hpp"
-#include "core/float_rows.hpp"
-#include "core/vectorized.hpp"
-#include "formats/layout.hpp"
+#include "base/arithmetic.hpp"
+#include "base/error.hpp"
+#include "base/vectorized.hpp"
 #include "formats/planes.hpp"
+#include "formats/shuffle.hpp"
 #include "formats/writers/gptq.hpp"
+#include "weight/float_rows.hpp"
 
 #ifdef BITKILN_AVX2
 #include <immintrin.h>

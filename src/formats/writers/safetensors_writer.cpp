@@ -7,10 +7,10 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/arithmetic.hpp"
-#include "core/error.hpp"
+#include "base/arithmetic.hpp"
+#include "base/error.hpp"
+#include "formats/containers/safetensors.hpp"
 #include "formats/json.hpp"
-#include "formats/safetensors.hpp"
 
 namespace bitkiln {
 

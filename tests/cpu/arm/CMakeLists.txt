@@ -14,8 +14,9 @@ foreach(library fmt json xxhash)
 endforeach()
 add_compile_definitions(FMT_HEADER_ONLY XXH_INLINE_ALL)
 
-add_subdirectory(${PROJECT_SOURCE_DIR}/src/core core)
-add_subdirectory(${PROJECT_SOURCE_DIR}/src/cpu cpu)
+foreach(component base weight backend cpu)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/src/${component} ${component})
+endforeach()
 
 # Tests are quicker to build without optimisation, and spend their time in the library.
 add_compile_options(-O0)

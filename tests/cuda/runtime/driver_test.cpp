@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
-#include "core/text.hpp"
-#include "cuda/kernel.hpp"
+#include "base/text.hpp"
+#include "cuda/runtime/kernel.hpp"
 #include "stand_in_driver.hpp"
 #include "support/temporary_directory.hpp"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bitkiln._machine import offer_nvrtc_of_wheels
+from bitkiln._binding.machine import offer_nvrtc_of_wheels
 from bitkiln.integrations.gptqmodel import _builds, _hosts
 from bitkiln.jit._extension import Extension
 from bitkiln.jit._torch_facts import torch
@@ -71,7 +71,7 @@ class StandIn(Extension):
         self._python_part = listed.python_part
 
     def _build_and_load(self, rebuild: bool) -> None:
-        importlib.import_module("bitkiln._operators")
+        importlib.import_module("bitkiln._nn.operators")
         offer_nvrtc_of_wheels()
         with _builds.defining:
             # GPTQModel's own library may have come first, and an older one has fewer operators.

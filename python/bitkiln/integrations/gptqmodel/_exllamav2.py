@@ -5,12 +5,13 @@ import weakref
 
 import torch
 
+from bitkiln._binding.layer_type import LayerType
+from bitkiln._binding.native import library_path
+from bitkiln._binding.views import DeviceLike
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
-from bitkiln._layout import Layout, Options
-from bitkiln._native import library_path
-from bitkiln._packed import wait_for
-from bitkiln._views import DeviceLike
-from bitkiln._weight import Weight
+from bitkiln._layout import Options
+from bitkiln._nn.packed import wait_for
 from bitkiln.integrations.gptqmodel._defining import define
 from bitkiln.jit._bridge import InvalidValue
 
@@ -76,9 +77,9 @@ def _make_q_matrix(q_weight: torch.Tensor, *optional: _Optional) -> int:
     else:
         raise Error("make_q_matrix needs a matrix of gptq_scales, or EXL2's q_scale_max")
 
-    layout = Layout.of(weight, q_weight.device.type, Options())
-    memory = wait_for(torch.cat([mark, layout.pack(weight)]).to(q_weight.device))
-    handle: int = torch.ops.bitkiln._open_q_matrix(memory[len(mark) :], layout.id)
+    layer_type = LayerType.of(weight, q_weight.device.type, Options())
+    memory = wait_for(torch.cat([mark, layer_type.pack(weight)]).to(q_weight.device))
+    handle: int = torch.ops.bitkiln._open_q_matrix(memory[len(mark) :], layer_type.id)
     # The handle owns the memory. q_weight gets it under a second storage, whose end closes it.
     storage = torch.from_dlpack(memory).untyped_storage()  # type: ignore[attr-defined]
     close = ctypes.CDLL(str(library_path("libbitkiln_torch.so"))).bitkiln_private_close_q_matrix

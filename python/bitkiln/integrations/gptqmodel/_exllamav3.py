@@ -5,7 +5,7 @@ import math
 import torch
 
 from bitkiln._errors import Error
-from bitkiln._transforms import hadamard
+from bitkiln._nn.transforms import hadamard
 from bitkiln.integrations.gptqmodel._defining import define, expect
 
 _BLOCK = 128

@@ -17,7 +17,7 @@ from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
 
 from bitkiln._errors import Error
-from bitkiln._linear import Linear
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.gptqmodel._hosts import bitkiln_runs_on_every_gpu
 
 _FLOAT32 = torch.float32

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from bitkiln import extensions
-from bitkiln._views import DeviceLike
+from bitkiln._binding.views import DeviceLike
 from bitkiln.integrations.gptqmodel import _hosts
 from bitkiln.integrations.gptqmodel._availability import clear, prewarm, why_unavailable
 from bitkiln.jit._bridge import InvalidValue

@@ -3,8 +3,8 @@
 import torch
 
 from bitkiln import extensions
-from bitkiln._transforms import rotate
-from bitkiln._views import DeviceLike
+from bitkiln._binding.views import DeviceLike
+from bitkiln._nn.transforms import rotate
 from bitkiln.integrations.gptqmodel._availability import clear
 from bitkiln.jit._bridge import InvalidValue
 

@@ -3,7 +3,7 @@
 import torch
 
 from bitkiln._errors import Error
-from bitkiln._transforms import rotate
+from bitkiln._nn.transforms import rotate
 from bitkiln.integrations.gptqmodel._defining import define
 
 _DEFAULT, _TUNED = -1, -2

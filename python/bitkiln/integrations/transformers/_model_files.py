@@ -12,10 +12,10 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
+from bitkiln._binding.native import function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._marked_json import is_marked, without_marks
-from bitkiln._native import function
 
 # Transformers does not download these, and they take precedence over config.json.
 CONFIG_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")

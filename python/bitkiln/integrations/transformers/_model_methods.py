@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from bitkiln._packed import PackedModule
+from bitkiln._nn.packed import PackedModule
 
 
 def install(model: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitkiln._experts import Experts
+from bitkiln._nn.experts import Experts
 from bitkiln.integrations.transformers._known_modules import ExpertsKind
 
 

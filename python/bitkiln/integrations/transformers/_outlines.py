@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from bitkiln._binding.layer_type import LayerType
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._experts import Experts
-from bitkiln._fusion import empty_group
-from bitkiln._layout import Layout, Options
-from bitkiln._linear import Linear
-from bitkiln._weight import Weight
+from bitkiln._layout import Options
+from bitkiln._nn.experts import Experts
+from bitkiln._nn.fusion import empty_group
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._classes import model_class
 from bitkiln.integrations.transformers._entry import read_config
 from bitkiln.integrations.transformers._modules import PackedExperts
@@ -45,7 +46,7 @@ def model_outlines(
 ) -> Iterator[tuple[Weight, Use]]:
     """The weights of every rank. Those that are quantized already have zeros for codes.
 
-    For a lone rank, `models` then receives the model on the meta device, with a GPU's layouts.
+    For a lone rank, `models` then receives the model on the meta device, with a GPU's layer types.
     """
     try:
         model = _meta_model(checkpoint)
@@ -72,9 +73,9 @@ def model_outlines(
 
 
 def _hold_outline(module: Any, weight: Weight, options: Options, *experts: int) -> None:
-    layout = Layout.of(weight, "cuda", options)
-    size = layout.expert_stride if experts else layout.nbytes
-    module._hold(layout, torch.empty(*experts, size, dtype=torch.uint8, device="meta"))
+    layer_type = LayerType.of(weight, "cuda", options)
+    size = layer_type.expert_stride if experts else layer_type.nbytes
+    module._hold(layer_type, torch.empty(*experts, size, dtype=torch.uint8, device="meta"))
     if weight.bias() is not None:
         module._set_bias(torch.empty(*experts, module.out_features, device="meta"))
 

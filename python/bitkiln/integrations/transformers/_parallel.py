@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from bitkiln._errors import Error
-from bitkiln._linear import Linear
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._known_modules import experts_kind
 from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._sources import EXPERT, Source

@@ -20,12 +20,12 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from bitkiln import _machine
+from bitkiln._binding import machine
+from bitkiln._binding.layer_type import LayerType
+from bitkiln._binding.views import usable_device
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._layout import Layout
-from bitkiln._linear import Linear
-from bitkiln._views import usable_device
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers import _accounting, _model_files, _model_methods, _parallel
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
 from bitkiln.integrations.transformers._plan import Plan, make_plan
@@ -157,14 +157,14 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _check_for_kernels(self) -> None:
         """Fails before any weight is read, if neither NVRTC nor the cache can serve this driver."""
-        _machine.offer_nvrtc_of_wheels()
+        machine.offer_nvrtc_of_wheels()
         try:
-            _machine.nvrtc_version(_machine.driver_version())
+            machine.nvrtc_version(machine.driver_version())
         except Error:
             weight, options = self._units[0].outlines(self.checkpoint, self.request.options)[0]
-            layout = Layout.of(weight, "cuda", options)
+            layer_type = LayerType.of(weight, "cuda", options)
             routed = isinstance(self._units[0], ExpertsUnit)
-            layout.prepare(self._dtype, usable_device("cuda"), routed)
+            layer_type.prepare(self._dtype, usable_device("cuda"), routed)
 
     def _hide_dense(self, _model: Any, state: dict[str, Any], *_others: Any) -> None:
         """Keeps Transformers from loading codes into the parameters that _fill_dense() makes."""

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from bitkiln._binding.weight import gptq_config
 from bitkiln._errors import Error
 from bitkiln._layout import Options
-from bitkiln._weight import gptq_config
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 
-from bitkiln._native import function
-from bitkiln._weight import Weight
+from bitkiln._binding.native import function
+from bitkiln._binding.weight import Weight
 
 _select_outputs = function(
     "bitkiln_private_weight_select_outputs", c_void_p, POINTER(c_int32), c_int64, result=c_void_p

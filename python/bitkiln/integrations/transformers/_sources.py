@@ -6,9 +6,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import FormatError, naming
-from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._request import Rounding
 from bitkiln.integrations.transformers._reshaping import select_outputs
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
-from bitkiln._experts import Experts
-from bitkiln._fusion import fuse
 from bitkiln._layout import Options
-from bitkiln._linear import Linear
-from bitkiln._weight import Weight
+from bitkiln._nn.experts import Experts
+from bitkiln._nn.fusion import fuse
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._known_modules import ExpertsKind
 from bitkiln.integrations.transformers._modules import PackedExperts, PackedSortedExperts
 from bitkiln.integrations.transformers._reshaping import generalized

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._weight import Weight
 
 # A shard's dim, start and stop.
 Cut = tuple[int, int, int]

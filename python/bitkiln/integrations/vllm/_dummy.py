@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from bitkiln._binding.native import function
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
-from bitkiln._native import function
-from bitkiln._weight import Weight
 from bitkiln.integrations.vllm._catalog import Catalog, Cut
 
 _module_settings = function("bitkiln_private_module_settings", c_char_p, c_char_p, result=c_char_p)

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from bitkiln._experts import Experts
+from bitkiln._nn.experts import Experts
 
 
 def modular_kernel(layer: Any, experts: "PackedExperts") -> Any:

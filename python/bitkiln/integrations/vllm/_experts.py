@@ -12,9 +12,9 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
-from bitkiln._experts import Experts
-from bitkiln._weight import Weight
+from bitkiln._nn.experts import Experts
 from bitkiln.integrations.vllm._catalog import Catalog
 from bitkiln.integrations.vllm._expert_kernel import PackedExperts, modular_kernel
 from bitkiln.integrations.vllm._method import PackedMethod

@@ -9,10 +9,10 @@ from torch import nn
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._layout import Options
-from bitkiln._linear import Linear
-from bitkiln._weight import Weight
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.vllm._catalog import Cut
 from bitkiln.integrations.vllm._method import PackedMethod
 from bitkiln.integrations.vllm._sinks import Sink, StandIn

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from bitkiln._views import usable_device
+from bitkiln._binding.views import usable_device
 from bitkiln.integrations.vllm._catalog import Catalog
 from bitkiln.integrations.vllm._options import OptionChooser, Settings
 

@@ -7,9 +7,10 @@ import torch
 from vllm import envs
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import find_matched_target
 
+from bitkiln._binding.layer_type import LayerType
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
-from bitkiln._layout import Layout, Options
-from bitkiln._weight import Weight
+from bitkiln._layout import Options
 
 _OLDEST_WITH_FP8 = (8, 9)
 
@@ -50,7 +51,7 @@ class OptionChooser:
             return exact
         rounding = dataclasses.replace(exact, activations=declared)
         try:
-            Layout.of(weight, self._device.type, rounding)
+            LayerType.of(weight, self._device.type, rounding)
         except Error:  # as with FP8 activations for 4-bit weights
             return exact
         return rounding

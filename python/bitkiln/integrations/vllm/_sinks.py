@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._weight import Weight
 from bitkiln.integrations.vllm._catalog import Cut
 
 _Tensor: Any = torch.Tensor

@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/ops/activation.cuh"
 #include "cuda/kernels/ops/piece.cuh"
-#include "cuda/kernels/real_array.cuh"
+#include "cuda/kernels/ptx/real_array.cuh"
 
 // Activate, where no multiplication could take it as its epilogue. The generated source defines
 // kType, kActivation and kByPieces.

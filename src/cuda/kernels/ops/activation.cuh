@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/pairs.cuh"
+#include "cuda/kernels/ptx/pairs.cuh"
 
 namespace bitkiln::cuda {
 

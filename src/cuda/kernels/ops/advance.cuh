@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/ops/config.hpp"
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/ptx/ptx.cuh"
 
 namespace bitkiln::cuda {
 

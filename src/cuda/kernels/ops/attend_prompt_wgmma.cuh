@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   BITKILN_ROLLED
   for (int block = run.first_block(); block < run.end_key; block += kBlockKeys) {
     await_copies();
-    publish_to_copy_engine();  // wgmma reads shared memory as TMA does
+    fence_async_proxy();  // wgmma reads shared memory as TMA does
     __syncthreads();
     if (block + kBlockKeys < run.end_key) copy_block(block + kBlockKeys);
     if (run.needs_mask(block)) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cuda/kernels/ops/head.cuh"
-#include "cuda/kernels/ops/prefetch.cuh"
 
 // Attention for one new token of each sequence.
 //
@@ -19,6 +18,8 @@ constexpr int kThreads = kWarps * kLanes;
 constexpr int kSetHeads = kHeads.set_heads();
 constexpr int kPitch = kHeads.partial_pitch();
 constexpr int kTileKeys = 16;
+// This many tiles for each warp are quicker in one thread block than split among several.
+constexpr int kUnsplitRounds = 2;
 constexpr int kKeyRuns = pieces(kHeadDim, 32);    // four lanes load a run of a key
 constexpr int kValueRuns = pieces(kHeadDim, 64);  // eight lanes load a run of a value
 
@@ -55,7 +56,7 @@ struct Share {
     const int lowest = first_slot / kTileKeys;
     const u32 tiles = first_slot < slot ? pieces(slot, kTileKeys) - lowest : 0;
     const int rounds = pieces(tiles, kWarps);
-    splits = rounds <= call.unsplit_rounds ? 1 : min(rounds, int(gridDim.x));
+    splits = rounds <= kUnsplitRounds ? 1 : min(rounds, int(gridDim.x));
     first_tile = lowest + tiles * blockIdx.x / splits;
     end_tile = lowest + tiles * (blockIdx.x + 1) / splits;
   }
@@ -77,15 +78,12 @@ class WarpAttention {
         tile_(share.first_tile + warp_index()) {
     load_keys(tile_);
     load_values(tile_);
-    // A short text's later tiles come to L2 meanwhile, a line to a lane.
-    BITKILN_ROLLED
-    for (int round = 1; round < call.unsplit_rounds; ++round) {
-      const int tile = tile_ + round * kWarps;
-      if (tile >= share.end_tile) break;
-      for (int entry = 64 * lane_index(); entry < kTileKeys * kHeadDim; entry += 64 * kLanes) {
-        prefetch_to_l2(call.key_cache + tile_offset(tile) + entry);
-        prefetch_to_l2(call.value_cache + tile_offset(tile) + entry);
-      }
+    // The second tile comes to L2 meanwhile, a line to a lane.
+    const int second = tile_ + kWarps;
+    if (second >= share.end_tile) return;
+    for (int entry = 64 * lane_index(); entry < kTileKeys * kHeadDim; entry += 64 * kLanes) {
+      prefetch_to_l2(call.key_cache + tile_offset(second) + entry);
+      prefetch_to_l2(call.value_cache + tile_offset(second) + entry);
     }
   }
 
@@ -309,14 +307,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   let_next_kernel_start_if(call.overlaps);
   const Share share(call);
   const int warp = warp_index();
-  const auto prefetch = [&] {
-    if (warp == kWarps - 1)
-      prefetch_share(call.prefetch, blockIdx.y * gridDim.x + blockIdx.x, gridDim.y * gridDim.x);
-  };
-  if (blockIdx.x >= share.splits) {
-    await_previous_kernel_if_any();  // until then DRAM is busy
-    return prefetch();
-  }
+  if (blockIdx.x >= share.splits) return;
   WarpAttention attention(call, share);
   for (int i = lane_index(); i < 16 * kKeyRuns; i += kLanes)
     reinterpret_cast<u32*>(queries[warp])[i] = 0;
@@ -365,7 +356,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   attention.attend(queries[0]);
   attention.store(warp_partials + warp * kSetHeads * kPitch);
-  prefetch();
   __syncthreads();
 
   Partial totals[kThreadQuads];

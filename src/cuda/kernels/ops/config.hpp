@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/config.hpp"
+#include "cuda/kernels/linear/config.hpp"
 
 // What the host and the decoder's kernels agree on. core/step_ops.hpp defines the operations.
 namespace bitkiln::cuda {
@@ -131,12 +131,10 @@ struct AttentionArguments {
   const void* sinks;  // or null
   NormWeights query_norm;
   NormWeights key_norm;
-  Prefetch prefetch;
   int rotary_slots;
   int key_heads;
   int capacity;
   int window;
-  int unsplit_rounds;  // as many are quicker in one thread block than split among several
   float scale;
   float soft_cap;
   Real sink_type;

@@ -2,8 +2,8 @@
 
 #include "cuda/kernels/ops/activation.cuh"
 #include "cuda/kernels/ops/config.hpp"
-#include "cuda/kernels/ptx.cuh"
-#include "cuda/kernels/real_array.cuh"
+#include "cuda/kernels/ptx/ptx.cuh"
+#include "cuda/kernels/ptx/real_array.cuh"
 
 // The gated delta rule, a value head to a thread block, which keeps the head's state in registers.
 // Only the recurrence goes token by token: the convolution before it and the norm after it take a

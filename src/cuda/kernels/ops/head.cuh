@@ -2,8 +2,8 @@
 
 #include "cuda/kernels/ops/activation.cuh"
 #include "cuda/kernels/ops/config.hpp"
-#include "cuda/kernels/ptx.cuh"
-#include "cuda/kernels/real_array.cuh"
+#include "cuda/kernels/ptx/ptx.cuh"
+#include "cuda/kernels/ptx/real_array.cuh"
 
 // What the attention kernels share. The generated source defines kType and kHeads, a HeadShape.
 namespace bitkiln::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/ptx/ptx.cuh"
 
 namespace bitkiln::cuda {
 

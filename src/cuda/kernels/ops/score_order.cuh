@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/ops/config.hpp"
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/ptx/ptx.cuh"
 
 // Scores as integers in the same order, which warps compare in one instruction.
 namespace bitkiln::cuda {

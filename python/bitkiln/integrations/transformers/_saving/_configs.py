@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +64,28 @@ def _with_stored_identity(written: dict[str, Any], stored: dict[str, Any], model
     classes = stored.get("architectures") or []
     is_same_class = type(model).__name__ in classes
     is_same_class = is_same_class or not any(hasattr(transformers, name) for name in classes)
-    kind, mapping = stored.get("model_type"), transformers.CONFIG_MAPPING
-    if is_same_class or (kind in mapping and mapping[kind] is type(model.config)):
+    if is_same_class or _config_class_of(stored) is type(model.config):
         _restore_model_types(written, stored)
+        is_same_class = is_same_class or _name_in_family(model, stored["model_type"]) in classes
     if classes and is_same_class and type(model).__module__.startswith("transformers."):
         written["architectures"] = classes
     return written
+
+
+def _config_class_of(stored: dict[str, Any]) -> type | None:
+    """The class that Transformers picks for this config, which its other settings may change."""
+    if stored.get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    with tempfile.TemporaryDirectory() as directory:
+        _write(Path(directory, "config.json"), stored)
+        return type(transformers.AutoConfig.from_pretrained(directory, trust_remote_code=False))
+
+
+def _name_in_family(model: Any, model_type: str) -> str:
+    """The name of that family's class for the model's task."""
+    configs = type(model.config), transformers.CONFIG_MAPPING[model_type]
+    ours, theirs = (config.__name__.removesuffix("Config") for config in configs)
+    return type(model).__name__.replace(ours, theirs, 1)
 
 
 def _restore_model_types(written: dict[str, Any], stored: dict[str, Any]) -> None:

@@ -7,8 +7,8 @@ import dataclasses
 
 import torch
 
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
-from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._reshaping import select_outputs
 from bitkiln.integrations.transformers._saving._files import LazyTensor
 from bitkiln.integrations.transformers._saving._names import Shift, split_at_block

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
-from bitkiln._native import Handle, function, to_c_text
-from bitkiln._views import View, dtype_code, host_tensor
+from bitkiln._binding.native import Handle, function, to_c_text
+from bitkiln._binding.views import View, dtype_code, host_tensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 

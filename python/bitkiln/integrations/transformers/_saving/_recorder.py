@@ -14,10 +14,10 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from bitkiln._binding.views import _DTYPES, stored_outline, stored_tensor
+from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._file_names import QUANTIZATION_CONFIGS
-from bitkiln._views import _DTYPES, stored_outline, stored_tensor
-from bitkiln._weight import Weight
 from bitkiln.integrations.transformers._accounting import is_saved_class
 from bitkiln.integrations.transformers._plan import Plan
 from bitkiln.integrations.transformers._request import Request

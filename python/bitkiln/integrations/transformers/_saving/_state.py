@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from transformers.integrations.accelerate import load_offloaded_parameter
 
+from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error, naming
-from bitkiln._weight import Weight
 
 _PACKED_KEY = re.compile(r"(?P<module>.+)\.quantized_weight(_(?P<expert>\d+))?")
 

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from bitkiln._errors import Error
-from bitkiln._linear import Linear
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._saving._names import template_of
 from bitkiln.integrations.transformers._saving._state import is_packed_experts
 

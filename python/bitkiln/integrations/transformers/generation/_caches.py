@@ -11,7 +11,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
-from bitkiln._decoder import DeltaRule, DeltaRuleCache
+from bitkiln._binding.decoder import DeltaRule, DeltaRuleCache
 from bitkiln.integrations.transformers.generation._request import Unserved
 
 # What a layer of a cache keeps: the slots of a window of this size, or else one of these.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import generation
 
-from bitkiln._decoder import Sampler
+from bitkiln._binding.decoder import Sampler
 
 # While a thread captures a CUDA graph, torch may refuse random numbers to the others.
 RANDOM_NUMBERS_LOCK = threading.Lock()

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from bitkiln import _decoder as native
-from bitkiln._experts import Experts
-from bitkiln._fusion import FusedPart, Group
-from bitkiln._linear import Linear
+from bitkiln._binding import decoder as native
+from bitkiln._nn.experts import Experts
+from bitkiln._nn.fusion import FusedPart, Group
+from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers.generation._caches import EVERY_SLOT, RECURRENT_STATE
 from bitkiln.integrations.transformers.generation._families import (
@@ -125,10 +125,10 @@ class _Reader:
     def _packed(self, layer: Any, bias: torch.Tensor | None) -> native.Matrix:
         if layer._options.batch_invariant:
             raise Unserved("the layers are batch invariant, and the native decoder is not")
-        is_misplaced = layer._device.type not in (layer._layout.device_type, "meta")
+        is_misplaced = layer._device.type not in (layer._type.device_type, "meta")
         if layer._offloaded_from is not None or is_misplaced:
             raise self._refusal(layer, "is offloaded")
-        return native.Matrix(layer._packed.data, layer._layout.id, self._borrow(layer, bias))
+        return native.Matrix(layer._packed.data, layer._type.id, self._borrow(layer, bias))
 
     def _dense(self, module: Any) -> native.Matrix:
         weight, bias = module.weight, getattr(module, "bias", None)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from bitkiln._errors import Error
-from bitkiln._packed import PackedModule
+from bitkiln._nn.packed import PackedModule
 from bitkiln.integrations.transformers.generation._generate import (
     GRAPH,
     NATIVE,

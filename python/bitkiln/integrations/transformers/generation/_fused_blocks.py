@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitkiln._fusion import Group
+from bitkiln._nn.fusion import Group
 from bitkiln.integrations.transformers.generation._hooks import (
     has_global_hooks,
     is_intercepted,

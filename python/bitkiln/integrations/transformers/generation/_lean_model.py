@@ -18,10 +18,10 @@ from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from bitkiln._binding.native import function
+from bitkiln._binding.views import dtype_code
 from bitkiln._errors import Error
-from bitkiln._native import function
-from bitkiln._packed import PackedModule
-from bitkiln._views import dtype_code
+from bitkiln._nn.packed import PackedModule
 
 # These compute weight · x / sqrt(mean(x²) + variance_epsilon). A test holds them to it.
 PLAIN_NORMS = frozenset(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bitkiln._decoder import (
+from bitkiln._binding.decoder import (
     CACHE_GRAIN,
     Attention,
     Decoder,

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from bitkiln._decoder import Decoder
+from bitkiln._binding.decoder import Decoder
 from bitkiln._errors import Error
-from bitkiln._packed import PackedModule
+from bitkiln._nn.packed import PackedModule
 from bitkiln.integrations.transformers.generation._description import Description, describe
 from bitkiln.integrations.transformers.generation._fingerprint import fingerprint
 from bitkiln.integrations.transformers.generation._fused_blocks import original_class

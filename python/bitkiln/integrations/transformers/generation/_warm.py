@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bitkiln._decoder import Decoder
+from bitkiln._binding.decoder import Decoder
 from bitkiln.integrations.transformers.generation._description import describe
 from bitkiln.integrations.transformers.generation._request import Unserved
 

@@ -1,0 +1,1 @@
+"""The C API as Python objects. Importing this package loads neither torch nor the library."""

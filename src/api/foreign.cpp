@@ -1,8 +1,0 @@
-#include "api/foreign.hpp"
-
-namespace bitkiln::api {
-
-const ForeignFunctions bitkiln_private_foreign{cuda::multiply_foreign, cuda::run_job, cuda::run_job,
-                                               cuda::run_job};
-
-}  // namespace bitkiln::api

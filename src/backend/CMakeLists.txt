@@ -1,0 +1,1 @@
+bitkiln_component(backend PUBLIC bitkiln_weight)

@@ -1,0 +1,1 @@
+bitkiln_component(base PUBLIC bitkiln::fmt Threads::Threads)

@@ -1,0 +1,261 @@
+#include "cpu/linear/packing.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "base/arithmetic.hpp"
+#include "weight/trellis.hpp"
+
+namespace bitkiln::cpu {
+namespace {
+
+constexpr int kStepSlots = 32;
+constexpr int kHalfPanel = kPanel / 2;
+
+// One panel of a row-major tensor, and its packed form. Only the side being written is changed.
+struct Transfer {
+  Direction direction;
+  std::byte* rows;
+  int64_t row_bytes;
+  int channels;
+  std::byte* packed;
+
+  template <class T>
+  void move(int64_t channel, int64_t entry, int64_t packed_entry) const {
+    T& plain = reinterpret_cast<T*>(rows + channel * row_bytes)[entry];
+    T& arranged = reinterpret_cast<T*>(packed)[packed_entry];
+    if (direction == Direction::kPack) {
+      arranged = plain;
+    } else {
+      plain = arranged;
+    }
+  }
+
+  // Between [channel][entry] and [entry][kPanel], in blocks that stay in the first-level cache.
+  template <class T>
+  void transpose(int64_t entries) const {
+    constexpr int64_t kBlock = 64 / sizeof(T);
+    const Transfer local = *this;  // which the stores below cannot alias
+    for (int64_t first = 0; first < entries; first += kBlock) {
+      const int64_t end = std::min(entries, first + kBlock);
+      for (int c = 0; c < local.channels; ++c) {
+        for (int64_t i = first; i < end; ++i) local.move<T>(c, i, i * kPanel + c);
+      }
+    }
+  }
+};
+
+// A run of bits that moves as one, with its positions among the words of 32 slots.
+struct BitMove {
+  int from;
+  int to;
+  int width;
+};
+
+std::vector<BitMove> moves_into_quads(int bits, Direction direction) {
+  std::vector<BitMove> moves;
+  for (int slot = 0; slot < kStepSlots; ++slot) {
+    for (int done = 0; done < bits;) {
+      const int plain = slot * bits + done;
+      const int in_stream = slot / 4 * bits + done;
+      const int packed = in_stream / 8 * 32 + slot % 4 * 8 + in_stream % 8;
+      const int width = std::min({bits - done, 32 - plain % 32, 8 - in_stream % 8});
+      moves.push_back(direction == Direction::kPack ? BitMove{plain, packed, width}
+                                                    : BitMove{packed, plain, width});
+      done += width;
+    }
+  }
+  return moves;
+}
+
+// Rearranges the bits of [word][kPanel] words in place. All channels move alike, so it vectorises.
+void rearrange(const MatrixFormat& format, Direction direction, std::byte* panel) {
+  auto* words = reinterpret_cast<uint32_t*>(panel);
+  for (const Segment& segment : format.segments) {
+    const std::vector<BitMove> moves = moves_into_quads(segment.bits, direction);
+    const int64_t step_words = int64_t{segment.bits} * kPanel;
+    for (int64_t slot = 0; slot < segment.slots; slot += kStepSlots, words += step_words) {
+      if (segment.bits == 8) continue;
+      std::array<uint32_t, size_t{8} * kPanel> moved;
+      std::fill_n(moved.begin(), step_words, 0);
+      for (const auto [from, to, width] : moves) {
+        const uint32_t* source = words + int64_t{from / 32} * kPanel;
+        uint32_t* target = moved.data() + int64_t{to / 32} * kPanel;
+        const uint32_t mask = (1U << width) - 1;
+        for (int c = 0; c < kPanel; ++c) target[c] |= (source[c] >> from % 32 & mask) << to % 32;
+      }
+      std::copy_n(moved.begin(), step_words, words);
+    }
+  }
+}
+
+void transfer_tiles(const Segment& segment, const Transfer& transfer) {
+  constexpr int kLanes = 32;
+  const int bits = segment.bits;
+  for (int lane = 0; lane < transfer.channels / 2; ++lane) {
+    const int tile_channel = lane / 8 * trellis::kTileSide;
+    for (int64_t chunk = 0; chunk < segment.slots / kChunk; ++chunk) {
+      for (int word = 0; word < bits; ++word) {
+        transfer.move<uint32_t>(tile_channel, (chunk * 8 + lane % 8) * bits + word,
+                                (chunk * bits + word) * kLanes + lane);
+      }
+    }
+  }
+}
+
+bool is_byte_float(const MatrixFormat& format) {
+  return format.element >= Element::kE4M3 && format.element <= Element::kE5M2Fnuz;
+}
+
+void transfer_codes(const MatrixFormat& format, Transfer transfer) {
+  const int64_t words = format.row_words();
+  if (is_trellis(format.element)) {
+    transfer_tiles(format.segments.front(), transfer);
+  } else if (is_byte_float(format)) {
+    transfer.transpose<uint16_t>(words * 2);
+  } else if (transfer.direction == Direction::kPack) {
+    transfer.transpose<uint32_t>(words);
+    rearrange(format, Direction::kPack, transfer.packed);
+  } else {
+    std::vector<std::byte> copy(transfer.packed, transfer.packed + words * kPanel * 4);
+    transfer.packed = copy.data();
+    rearrange(format, Direction::kUnpack, transfer.packed);
+    transfer.transpose<uint32_t>(words);
+  }
+}
+
+void transfer_nibbles(int64_t units, const Transfer& transfer) {
+  for (int c = 0; c < transfer.channels; ++c) {
+    const int shift = c / kHalfPanel * 4;
+    for (int64_t unit = 0; unit < units; ++unit) {
+      std::byte& plain = transfer.rows[c * transfer.row_bytes + unit];
+      std::byte& pair = transfer.packed[unit * kHalfPanel + c % kHalfPanel];
+      if (transfer.direction == Direction::kPack) {
+        pair |= plain << shift;
+      } else {
+        plain = pair >> shift & std::byte{15};
+      }
+    }
+  }
+}
+
+void transfer_table(const Layout::Table& table, int64_t units, const Transfer& transfer) {
+  if (table.narrow) return transfer_nibbles(units, transfer);
+  switch (table.unit_bytes / kPanel) {
+    case 1:
+      return transfer.transpose<uint8_t>(units);
+    case 2:
+      return transfer.transpose<uint16_t>(units);
+    default:
+      return transfer.transpose<uint32_t>(units);
+  }
+}
+
+Transfer transfer_of(Direction direction, const Tensor& tensor, int64_t panel,
+                     const std::byte* packed) {
+  const int64_t row_bytes = tensor.bytes() / tensor.dim(0);
+  return {direction, const_cast<std::byte*>(tensor.data()) + panel * kPanel * row_bytes, row_bytes,
+          static_cast<int>(std::min<int64_t>(kPanel, tensor.dim(0) - panel * kPanel)),
+          const_cast<std::byte*>(packed)};
+}
+
+void mark_nan_channels(Element element, const uint8_t* codes, int64_t slots, float* initial_sums) {
+  const uint8_t mask = element == Element::kE4M3 ? 0x7F : 0xFF;
+  const uint8_t nan = element == Element::kE4M3 ? 0x7F : 0x80;
+  std::array<uint8_t, size_t{2} * kPanel> found{};
+  for (int64_t slot = 0; slot < slots; slot += 2, codes += found.size()) {
+    for (size_t i = 0; i < found.size(); ++i) found[i] |= (codes[i] & mask) == nan ? 1 : 0;
+  }
+  for (size_t c = 0; c < kPanel; ++c) {
+    const bool has_nan = (found[2 * c] | found[2 * c + 1]) != 0;
+    initial_sums[c] = has_nan ? std::numeric_limits<float>::quiet_NaN() : 0.0F;
+  }
+}
+
+std::vector<Span> spans_of(const MatrixFormat& format) {
+  std::vector<Span> spans;
+  Span span{};
+  for (const Segment& segment : format.segments) {
+    for (int64_t left = segment.slots; left > 0; left -= span.slots) {
+      span.slots = static_cast<int>(std::min<int64_t>(left, kSpan));
+      span.unit = segment.unit;
+      span.units = static_cast<int>(segment.units_in(span.slots));
+      spans.push_back(span);
+      span.first_slot += span.slots;
+      span.first_unit += span.units;
+      span.first_word += span.slots * segment.bits / 32;
+    }
+    ++span.segment;
+  }
+  return spans;
+}
+
+}  // namespace
+
+Layout::Layout(MatrixFormat format)
+    : format_(std::move(format)),
+      spans_(spans_of(format_)),
+      panels_(ceil_div(format_.channels, kPanel)),
+      row_words_(format_.row_words()),
+      units_(format_.units()),
+      bytes_(panels_ * panel_bytes()) {
+  const auto append = [&](int entry_bytes, bool narrow) {
+    const Table table{bytes_, narrow ? kHalfPanel : kPanel * entry_bytes, narrow};
+    bytes_ = round_up(table.at(panels_ * units_), 64);
+    return table;
+  };
+  if (format_.scales != ScaleKind::kNone) {
+    scales_ = append(size_of(storage_type(format_.scales)), format_.scales == ScaleKind::kSquared);
+  }
+  if (format_.has_zero_points) {
+    zero_points_ = append(1, std::ranges::min(format_.segments, {}, &Segment::bits).bits <= 4);
+  }
+  if (is_byte_float(format_) && format_.element != Element::kE5M2) {
+    initial_sums_ = std::exchange(bytes_, bytes_ + panels_ * kPanel * 4);
+  }
+  if (format_.is_ragged()) unit_in_block_ = std::exchange(bytes_, bytes_ + format_.slots());
+}
+
+const float* Layout::initial_sums(const std::byte* matrix) const {
+  return initial_sums_ < 0 ? nullptr : reinterpret_cast<const float*>(matrix + initial_sums_);
+}
+
+void Layout::transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
+                            const std::byte* bytes) const {
+  const auto of = [&](const Tensor& rows, int64_t offset) {
+    return transfer_of(direction, rows, panel, bytes + offset);
+  };
+  transfer_codes(format_, of(matrix.words, codes_at(panel, 0)));
+  if (matrix.scales) transfer_table(scales_, units_, of(matrix.scales, scales_at(panel, 0)));
+  if (matrix.zero_points) {
+    transfer_table(zero_points_, units_, of(matrix.zero_points, zero_points_at(panel, 0)));
+  }
+}
+
+void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
+  std::fill(bytes + codes_at(panels_ - 1, 0), bytes + bytes_, std::byte{0});
+  std::copy_n(matrix.unit_in_block.data(), matrix.unit_in_block.size(), bytes + unit_in_block_);
+  threads.for_each(panels_, [&](int64_t panel) {
+    transfer_panel(Direction::kPack, matrix, panel, bytes);
+    const std::byte* codes = bytes + codes_at(panel, 0);
+    if (initial_sums_ >= 0) {
+      mark_nan_channels(format_.element, reinterpret_cast<const uint8_t*>(codes), format_.slots(),
+                        reinterpret_cast<float*>(bytes + initial_sums_) + panel * kPanel);
+    }
+  });
+}
+
+Matrix Layout::unpack(const std::byte* bytes, const Threads& threads) const {
+  Matrix matrix = Matrix::blank(format_);
+  if (format_.is_ragged()) {
+    std::copy_n(bytes + unit_in_block_, format_.slots(), matrix.unit_in_block.mutable_data());
+  }
+  threads.for_each(
+      panels_, [&](int64_t panel) { transfer_panel(Direction::kUnpack, matrix, panel, bytes); });
+  return matrix;
+}
+
+}  // namespace bitkiln::cpu

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/threads.hpp"
+#include "cpu/simd/kernels.hpp"
+#include "weight/lowering/matrix.hpp"
+
+// The packed matrix, which is the same for every instruction set. A vector's lanes are channels, so
+// kernels need no horizontal sums, and a unit's scales are one more vector.
+//
+// Channels are padded to whole panels. All codes come first, panel after panel, so that a thread
+// reads one stream. Within a panel:
+// - Integers and 4-bit floats: 32 slots are [bits][kPanel] words. Byte i of a channel's words is a
+//   stream of the 8 codes of slots i, 4 + i, 8 + i, ..., so one shift and one mask give a *quad*:
+//   four consecutive slots, a byte each, as int8 dot products want them.
+// - 8-bit floats: [slot / 2][kPanel][2] bytes, which widen to fp16 where they lie.
+// - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
+//
+// Scales and zero points follow, each as [panel][unit][kPanel]. In a *narrow* table, byte c of a
+// unit holds channels c and c + 32 as nibbles. A ragged matrix ends with its unit_in_block.
+namespace bitkiln::cpu {
+
+enum class Direction : uint8_t { kPack, kUnpack };
+
+struct Span {
+  int segment;
+  int slots;
+  int unit;
+  int units;
+  int64_t first_slot;
+  int64_t first_unit;
+  int64_t first_word;  // of a channel
+};
+
+class Layout {
+ public:
+  explicit Layout(MatrixFormat format);
+
+  const MatrixFormat& format() const { return format_; }
+  const std::vector<Span>& spans() const { return spans_; }
+  int64_t panels() const { return panels_; }
+  int64_t panel_bytes() const { return row_words_ * kPanel * 4; }
+  int64_t bytes() const { return bytes_; }
+  bool narrow_zero_points() const { return zero_points_.narrow; }
+
+  // Offsets from the matrix's first byte.
+  int64_t codes_at(int64_t panel, int64_t word) const {
+    return panel * panel_bytes() + word * kPanel * 4;
+  }
+  int64_t scales_at(int64_t panel, int64_t unit) const { return scales_.at(panel * units_ + unit); }
+  int64_t zero_points_at(int64_t panel, int64_t unit) const {
+    return zero_points_.at(panel * units_ + unit);
+  }
+
+  int64_t unit_in_block_at(int64_t slot) const { return unit_in_block_ + slot; }
+
+  // Decoders do not look for NaN codes. Instead, a type whose NaN they would miss has a float per
+  // channel that its sums start from: NaN if it has such a code, or else zero. Null if it has none.
+  const float* initial_sums(const std::byte* matrix) const;
+
+  void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const;
+  Matrix unpack(const std::byte* bytes, const Threads& threads) const;
+
+  struct Table {
+    int64_t offset = 0;
+    int64_t unit_bytes = 0;
+    bool narrow = false;
+
+    int64_t at(int64_t unit) const { return offset + unit * unit_bytes; }
+  };
+
+ private:
+  void transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
+                      const std::byte* bytes) const;
+
+  MatrixFormat format_;
+  std::vector<Span> spans_;
+  int64_t panels_;
+  int64_t row_words_;
+  int64_t units_;
+  Table scales_;
+  Table zero_points_;
+  int64_t initial_sums_ = -1;
+  int64_t unit_in_block_ = 0;
+  int64_t bytes_;
+};
+
+}  // namespace bitkiln::cpu

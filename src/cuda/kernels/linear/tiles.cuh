@@ -1,0 +1,126 @@
+#pragma once
+
+#include "cuda/kernels/ops/router.cuh"
+
+// Which tiles and blocks a thread block takes. The generated source defines kShape, kFormats,
+// kOperand, kOutput, kPairsGates and kEpilogue before it includes the kernel.
+namespace bitkiln::cuda {
+
+constexpr int kSegments = sizeof(kFormats) / sizeof(kFormats[0]);
+
+// If the tables are stored apart from the codes, an earlier kernel wrote them.
+constexpr bool kTablesApart = kFormats[0].tables_apart;
+static_assert(!kTablesApart || (kSegments == 1 && !kShape.routed));
+
+constexpr bool kDense = kFormats[0].dense();
+static_assert(kShape.picks_among == 0 || kShape.rows == 1);
+
+struct Tile {
+  int first_row;
+  int rows;
+  int first_strip;
+  int strips;
+  int expert;
+  int first_x_row;  // unless routes are sorted
+
+  // This tile's expert's part of a packed weight.
+  template <class T>
+  BITKILN_INLINE const T* own(const MultiplyArguments& call, const T* of_first_expert) const {
+    if constexpr (!kShape.has_experts()) return of_first_expert;
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(of_first_expert) +
+                                      expert * call.routed.expert_stride);
+  }
+};
+
+BITKILN_INLINE int cluster_rank() { return blockIdx.x % kShape.cluster; }
+
+template <int kExperts>
+BITKILN_INLINE int picked_expert(const PickedExperts& picked, u32 route) {
+  const u32 token = route / picked.top_k;
+  ExpertRanking<kOutput, kExperts> ranking(picked.logits + token * kExperts);
+  BITKILN_ROLLED
+  for (u32 better = token * picked.top_k; better < route; ++better) ranking.next();
+  return ranking.next().expert;
+}
+
+// If the kernel picks its own expert, the result does not have one yet.
+BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int channel_tile) {
+  const Tiling& tiling = call.tiling;
+  const int first =
+      channel_tile * tiling.strips + min(channel_tile, tiling.longer_tiles) * tiling.longer_by;
+  const int strips = tiling.strips + (channel_tile < tiling.longer_tiles ? tiling.longer_by : 0);
+  RowTile rows{0, row_tile * kShape.rows, min(kShape.rows, call.rows - row_tile * kShape.rows)};
+  if constexpr (kShape.routed) rows = call.routed.tiles[row_tile];
+  const int x_row =
+      kShape.picks_among > 0 ? u32(row_tile) / call.routed.routes_per_row : rows.first_row;
+  return {rows.first_row, rows.rows, first, min(strips, call.strips - first), rows.expert, x_row};
+}
+
+template <bool kNeedsExpert = true, class Body>
+BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
+  if constexpr (kShape.routed) {
+    const u32 across = call.tiling.channel_tiles;
+    const u32 count = across * call.routed.counts->tiles;
+    BITKILN_ROLLED
+    for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
+      body(tile_at(call, index / across, index % across));
+    }
+  } else if constexpr (kShape.persistent()) {
+    const u32 across = call.tiling.channel_tiles;
+    const u32 down = call.tiling.row_tiles;
+    const u32 band = call.tiling.band;
+    BITKILN_ROLLED
+    for (u32 index = blockIdx.x; index < across * down; index += gridDim.x) {
+      const u32 top = index / (band * across) * band;
+      const u32 height = min(band, down - top);
+      const u32 within = index - top * across;
+      body(tile_at(call, top + within % height, within / height));
+    }
+  } else {
+    Tile tile = tile_at(call, blockIdx.y, blockIdx.x / kShape.cluster);
+    if constexpr (kNeedsExpert && kShape.picks_among > 0)
+      tile.expert =
+          picked_expert<kShape.picks_among + (kShape.picks_among == 0)>(call.picked, blockIdx.y);
+    body(tile);
+  }
+}
+
+// This thread block's share of one segment.
+template <int kIndex>
+struct Share {
+  static constexpr RecordFormat kFormat = kFormats[kIndex];
+
+  int first_block;  // counted over all segments, as x is
+  int blocks;
+  const char* records;        // strip 0 of the first block
+  const float* unit_factors;  // of the first block
+};
+
+template <int kIndex = 0, class Body>
+BITKILN_INLINE void for_each_share(const MultiplyArguments& call, const Tile& tile, Body body,
+                                   int blocks_before = 0, i64 bytes_before = 0,
+                                   int units_before = 0) {
+  if constexpr (kIndex < kSegments) {
+    constexpr int kBytes = kFormats[kIndex].pitch();
+    constexpr int kUnits = kFormats[kIndex].units();
+    const u32 blocks = call.segment_blocks[kIndex];
+    const int begin = blocks * cluster_rank() / kShape.cluster;
+    const int end = blocks * (cluster_rank() + 1) / kShape.cluster;
+    const i64 block_bytes = i64{call.strips} * kBytes;
+    body(Share<kIndex>{blocks_before + begin, end - begin,
+                       tile.own(call, call.records) + bytes_before + begin * block_bytes,
+                       tile.own(call, call.unit_factors) + units_before + begin * kUnits});
+    for_each_share<kIndex + 1>(call, tile, body, blocks_before + blocks,
+                               bytes_before + blocks * block_bytes, units_before + blocks * kUnits);
+  }
+}
+
+// A math warp's place in its thread block.
+struct WarpPosition {
+  int slice;
+  int warp;  // within the K slice
+
+  BITKILN_INLINE int first_strip() const { return warp * kShape.warp_strips; }
+};
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,155 @@
+#include "cuda/linear/schedule/candidates.hpp"
+
+#include <algorithm>
+
+namespace bitkiln::cuda {
+namespace {
+
+constexpr int kMostMathWarps = 16;
+
+// Shorter tiles are candidates too, since more tiles fill more SMs.
+std::vector<int> tile_heights(Engine engine, int rows) {
+  if (rows <= 16) return {rows == 1 && engine != Engine::kWarpgroups ? 1 : aligned(rows, 8)};
+  const std::vector<int> all = engine == Engine::kWarpgroups ? std::vector{32, 48, 64, 96, 128}
+                               : engine == Engine::kWarps    ? std::vector{16, 32}
+                                                             : std::vector{16, 32, 48, 64};
+  std::vector<int> heights;
+  for (const int height : all) {
+    if (4 * height >= std::min(rows, 256)) heights.push_back(height);
+    if (height >= rows) break;
+  }
+  return heights;
+}
+
+class Candidates {
+ public:
+  Candidates(const Problem& problem, int rows) : problem_(problem), rows_(rows) {}
+
+  void add_for_warps(Engine engine) {
+    for (const int height : tile_heights(engine, rows_)) {
+      for (int cluster = 1; cluster <= (engine == Engine::kWarps ? 2 : 1); ++cluster) {
+        for (int warp_strips = 1; warp_strips <= 4; ++warp_strips) {
+          add_slices_of_warps({.engine = engine,
+                               .rows = height,
+                               .warp_strips = warp_strips,
+                               .cluster = cluster,
+                               .byte_operands = problem_.takes_bytes(rows_)});
+        }
+      }
+    }
+  }
+
+  void add_for_warpgroups() {
+    for (const int height : tile_heights(Engine::kWarpgroups, rows_)) {
+      for (int warp_strips = 1; warp_strips <= 2; ++warp_strips) {
+        for (int cluster = 1; cluster <= 4; ++cluster) {
+          add_slices_of_warpgroups({.engine = Engine::kWarpgroups,
+                                    .rows = height,
+                                    .warp_strips = warp_strips,
+                                    .cluster = cluster,
+                                    .byte_operands = problem_.takes_bytes(rows_)});
+        }
+      }
+    }
+  }
+
+  // Decoding a trellis takes longer than multiplying by 128 rows. Other formats only lose by this.
+  void add_tall_tile() {
+    constexpr int kTallest = 256;
+    if (rows_ < 2 * kTallest || !is_trellis(problem_.format.segments.front().element)) return;
+    KernelShape shape{.engine = Engine::kWarpgroups, .rows = kTallest, .slice_warps = 8};
+    if (!fits_registers(problem_, shape)) shape.batch_steps = 2;
+    add(shape);
+  }
+
+  std::vector<Schedule> schedules;
+
+ private:
+  void add_slices_of_warps(KernelShape shape) {
+    // The first size needs the fewest waves. The usual sizes are for when it does not fit.
+    const int places =
+        std::max(1, clusters_at_once(problem_.device, shape.cluster) / pieces(rows_, shape.rows));
+    const int waves = pieces(problem_.strips, places * kMostMathWarps * shape.warp_strips);
+    std::vector<int> sizes{pieces(problem_.strips, waves * places * shape.warp_strips)};
+    const bool is_dense = problem_.format.segments.front().dense();  // few of its strips fit a ring
+    for (const int usual : {1, 2, 4, 8, 12}) {
+      if (usual < sizes.front() && (problem_.portable || waves > 1 || is_dense))
+        sizes.push_back(usual);
+    }
+    for (const int slice_warps : sizes) {
+      for (const int k_slices : {1, 2, 3, 4, 6, 8}) {
+        shape.slice_warps = slice_warps;
+        shape.k_slices = shape.stage_blocks = k_slices;
+        add(shape);
+        shape.stage_blocks = k_slices / 2;
+        if (k_slices % 2 == 0) add(shape);
+      }
+    }
+  }
+
+  void add_slices_of_warpgroups(KernelShape shape) {
+    for (shape.k_slices = 1; shape.k_slices <= 2; ++shape.k_slices) {
+      for (shape.slice_warps = 4; shape.slice_warps <= kMostMathWarps; shape.slice_warps += 4) {
+        KernelShape sized = shape;
+        sized.scaling = scaling_for(problem_, sized);
+        if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
+        sized.stages_outputs =
+            sized.persistent() && sized.rows >= 96 && !problem_.format.pairs_gates;
+        if (add(sized) || !sized.stages_outputs) continue;
+        sized.stages_outputs = false;
+        add(sized);
+      }
+    }
+  }
+
+  bool add(KernelShape shape) {
+    shape.scaling = scaling_for(problem_, shape);
+    if (shape.math_warps() > kMostMathWarps || shape.k_slices * shape.cluster > problem_.blocks ||
+        !fits_registers(problem_, shape) || !fit_rings(problem_, shape)) {
+      return false;
+    }
+    for (const Schedule& schedule : schedules_of(problem_, shape, rows_))
+      schedules.push_back(schedule);
+    return true;
+  }
+
+  const Problem& problem_;
+  int rows_;
+};
+
+}  // namespace
+
+Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
+  if (shape.byte_operands) return Scaling::kSums;
+  const RecordFormat& first = problem.format.segments.front();
+  if (first.rounds_to_int8) return first.tables_apart ? Scaling::kWeights : Scaling::kFolded;
+  if (problem.batch_invariant || first.ragged() || first.has_offsets) return Scaling::kWeights;
+  const auto is_cheaper_on_sums = [&](const RecordFormat& format) {
+    const int sums = shape.row_groups() * format.units();
+    const bool wgmma = shape.engine == Engine::kWarpgroups;
+    if (!wgmma && shape.rows <= 16 && sums <= 4) return true;
+    // Where folding is impossible, the alternative is a multiplication for every pair of weights.
+    return shape.on_hopper() && !shape.routed && format.has_unit_scales() && !format.can_fold() &&
+           sums <= 8 && (!wgmma || format.units() == 1);
+  };
+  if (std::ranges::all_of(problem.format.segments, is_cheaper_on_sums)) return Scaling::kSums;
+  // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.
+  const bool worthwhile = shape.rows < 128 || problem.format.operand == Real::kBF16;
+  return worthwhile && std::ranges::all_of(problem.format.segments, &RecordFormat::can_fold)
+             ? Scaling::kFolded
+             : Scaling::kWeights;
+}
+
+std::vector<Schedule> candidate_schedules(const Problem& problem, int rows) {
+  Candidates candidates(problem, rows);
+  if (problem.portable) {
+    candidates.add_for_warps(Engine::kPortable);
+  } else {
+    if (rows <= 32 && !problem.batch_invariant) candidates.add_for_warps(Engine::kWarps);
+    if (rows > 16 || problem.batch_invariant) candidates.add_for_warpgroups();
+    candidates.add_tall_tile();
+  }
+  return std::move(candidates.schedules);
+}
+
+}  // namespace bitkiln::cuda

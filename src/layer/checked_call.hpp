@@ -1,0 +1,30 @@
+#pragma once
+
+#include "layer/layer_type.hpp"
+#include "layer/views.hpp"
+
+namespace bitkiln {
+
+// The one check of a multiplication's arguments, whoever owns the weights. It allocates nothing.
+class CheckedCall {
+ public:
+  // `ids` is null for a layer, and `given` for the defaults.
+  CheckedCall(const bitkiln_packed& packed, const bitkiln_tensor* x, const bitkiln_tensor* ids,
+              const bitkiln_tensor* y, const bitkiln_call* given);
+  CheckedCall(const CheckedCall&) = delete;
+  CheckedCall& operator=(const CheckedCall&) = delete;
+
+  bool has_rows() const { return call_.rows > 0; }
+  // With room to align whatever address the caller gives.
+  int64_t workspace_bytes() const;
+  void multiply();
+
+ private:
+  const LayerType& type_;
+  bitkiln_call given_;
+  CallerThreads threads_;
+  Routing routing_;
+  Call call_;
+};
+
+}  // namespace bitkiln

@@ -1,0 +1,1 @@
+bitkiln_component(quantize PUBLIC bitkiln_formats)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "formats/writers/conversion.hpp"
+#include "formats/writers/scheme.hpp"
+
+namespace bitkiln {
+
+// The linear layers of a dense model's repeated blocks, rounded to nearest, as GPTQ.
+Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme);
+
+}  // namespace bitkiln

@@ -1,0 +1,1 @@
+bitkiln_test(builder SOURCES includes_test.cpp LIBRARIES bitkiln_builder)

@@ -1,0 +1,1 @@
+bitkiln_test(gptqmodel SOURCES foreign_test.cpp LIBRARIES bitkiln_gptqmodel GTest::gmock)

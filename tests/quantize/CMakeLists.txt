@@ -1,0 +1,1 @@
+bitkiln_test(quantize SOURCES quantize_test.cpp LIBRARIES bitkiln_quantize)
