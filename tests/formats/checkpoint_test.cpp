@@ -1,5 +1,6 @@
 #include "formats/checkpoint.hpp"
 #include "quantize/quantization.hpp"
+#include "quantize/round_to_nearest.hpp"
 
 #include "formats/containers/mapped_file.hpp"
 #include "formats/writers/conversion.hpp"

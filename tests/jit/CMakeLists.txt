@@ -10,7 +10,7 @@ foreach(minor 6 8 9)
   add_dependencies(kernel_client stand_in_nvrtc_${minor})
 endforeach()
 
-bitkiln_test(jit SOURCES nvrtc_test.cpp store_test.cpp LIBRARIES bitkiln_jit)
+bitkiln_test(jit SOURCES nvrtc_test.cpp store_test.cpp LIBRARIES bitkiln_builder)
 add_dependencies(jit_test kernel_client)
 target_compile_definitions(jit_test PRIVATE
   KERNEL_CLIENT="$<TARGET_FILE:kernel_client>"

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
@@ -154,6 +155,10 @@ class State:
     rotary: tuple[Tensor, ...]
     caches: tuple[KeyValueCache | DeltaRuleCache, ...]  # one for each block
 
+    @functools.cached_property
+    def _json(self) -> str:
+        return _as_json(self, self.tokens.device)
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
@@ -186,7 +191,7 @@ _run_step = function("bitkiln_private_step_run", c_void_p, c_void_p, c_void_p)
 _describe_step = function("bitkiln_private_step_describe", c_void_p, result=c_char_p)
 
 
-def _as_json(description: Any, device: torch.device) -> str:
+def _as_json(description: Any, device: torch.device, found: list[Tensor] | None = None) -> str:
     def plain(value: Any) -> dict[str, Any]:
         if not isinstance(value, Tensor):
             return {"type": type(value).__name__, **vars(value)}
@@ -195,6 +200,8 @@ def _as_json(description: Any, device: torch.device) -> str:
                 f"the decoder takes contiguous tensors on {device}, not one of shape "
                 f"{list(value.shape)} and strides {value.stride()} on {value.device}"
             )
+        if found is not None:
+            found.append(value)
         address = _OUTLINE_ADDRESS if value.is_meta else value.data_ptr()
         return {"address": address, "dtype": dtype_code(value.dtype), "shape": value.shape}
 
@@ -209,12 +216,20 @@ class Decoder(Handle):
 
     def __init__(self, model: Model) -> None:
         self.model, self.device = model, model.embedding.device
+        self.has_run = False
         kind = "cuda" if self.device.type == "meta" else self.device.type
         if kind == "cuda":
             offer_nvrtc_of_wheels()
         place = DEVICE_TYPES[kind], self.device.index or 0
-        pointer = _new_decoder(_as_json(model, self.device), *place)
+        self._tensors: list[Tensor] = []
+        pointer = _new_decoder(_as_json(model, self.device, self._tensors), *place)
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         super().__init__(pointer, "bitkiln_private_decoder_free")
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether every tensor still has the memory that the library was told of."""
+        return self._addresses == list(map(Tensor.data_ptr, self._tensors))
 
     def warm(self, arch: str, rotary_widths: Sequence[int]) -> tuple[int, int]:
         """Fills the cache for `arch`; returns the numbers of kernels compiled and found."""
@@ -245,6 +260,8 @@ class Step(Handle):
         self._device = device = decoder.device
         if device.type == "meta":
             raise Error("a model on the meta device cannot run")
+        if state.tokens.device != device:
+            raise Error(f"the state is on {state.tokens.device}, but the decoder is on {device}")
         request = {"tokens": tokens, "embeddings": embeddings, "scores": scores, "sampler": sampler}
         workspaces: list[Tensor] = []
         failures: list[BaseException] = []
@@ -257,7 +274,7 @@ class Step(Handle):
                 return None
             return -(-workspaces[-1].data_ptr() // 256) * 256
 
-        texts = _as_json(state, device), _as_json(request, device)
+        texts = state._json, _as_json(request, device)
         try:
             pointer = _new_step(decoder, *texts, _Allocate(allocate))
         except Error:
@@ -265,10 +282,11 @@ class Step(Handle):
                 raise failures[0] from None
             raise
         super().__init__(pointer, "bitkiln_private_step_free")
-        self._borrowed = decoder, state, request, workspaces
+        self._decoder, self._borrowed = decoder, (state, request, workspaces)
 
     def run(self) -> None:
         """On a GPU, this queues the step on the current stream and does not wait."""
+        self._decoder.has_run = True
         if self._device.type == "cuda":
             _run_step(self, None, torch.cuda.current_stream(self._device).cuda_stream)
         else:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import importlib
+import inspect
+import re
 
 import pytest
 import torch
 import transformers
 
 import bitkiln
-from bitkiln.integrations.transformers.generation import _families, _lean_model
+from bitkiln.integrations.transformers.generation import _families, _lean_model, _lean_rotary
 from generating import (
     GRAPH,
     NATIVE,
@@ -295,13 +297,26 @@ def test_a_graph_cannot_follow_a_rotary_embedding_that_changes(tmp_path):
     assert "dynamic rotary" in bitkiln.explain(model)
 
 
+def code_of(name, suffix):
+    families = {n.replace("_", ""): n for n in dir(transformers.models) if n[0] != "_"}
+    family = name.lower().removesuffix(suffix).removesuffix("text").replace("_", "")
+    package = families[family.replace("hunyuan", "hunyuanv1").removesuffix("v1")]
+    return importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+
+
+def test_the_plain_rotary_embeddings_are_plain():
+    arguments = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 1, 16), *torch.randn(2, 2, 1, 16)
+    for name in _lean_rotary.PLAIN_ROTARY:
+        code = code_of(name, "attention")
+        source = inspect.getsource(getattr(code, name).forward)
+        assert re.search(r"apply_rotary_pos_emb\(\w+, \w+, cos, sin\)", source), name
+        expected = code.apply_rotary_pos_emb(*arguments)
+        torch.testing.assert_close(_lean_rotary.rotate(*arguments), expected, msg=name)
+
+
 def test_the_plain_norms_are_plain():
     x = torch.randn(2, 3, 16)
-    families = {n.replace("_", ""): n for n in dir(transformers.models) if n[0] != "_"}
     for name in _lean_model.PLAIN_NORMS:
-        family = name.lower().removesuffix("rmsnorm").removesuffix("text").replace("_", "")
-        package = families[family.replace("hunyuan", "hunyuanv1").removesuffix("v1")]
-        code = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-        norm = getattr(code, name)(16, eps=0.3)
+        norm = getattr(code_of(name, "rmsnorm"), name)(16, eps=0.3)
         torch.nn.init.normal_(norm.weight)
         torch.testing.assert_close(_lean_model.lean_twin(norm)(x), norm(x))

@@ -275,6 +275,18 @@ def test_a_change_between_calls_is_noticed(model, way, device, change):
         assert_close(after.logits[0], before.logits[0], model)
 
 
+def test_a_weight_that_was_freed_and_restored_between_calls(model, way, device):
+    before, _ = assert_as_transformers(model, way, 4, **padded(device))
+    weight = model.lm_head.weight
+    saved, storage = weight.detach().clone(), weight.untyped_storage()
+    storage.resize_(0)
+    taker = torch.full_like(saved, torch.nan)  # of the old memory
+    storage.resize_(saved.nbytes)
+    weight.data.copy_(saved)
+    after, _ = assert_as_transformers(model, way, 4, **padded(device))
+    assert torch.equal(after.sequences, before.sequences) and taker.isnan().all()
+
+
 def test_a_hook_runs_at_every_step(model, way, device):
     inputs, calls = padded(device) | {"max_new_tokens": 5, "eos_token_id": None}, []
     generate(model, way, **inputs)

@@ -1,5 +1,7 @@
 """Holds model.generate() against Transformers' own code on the same model."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -56,14 +58,46 @@ def assert_close(ours, theirs, model):
     assert relative_error(ours, theirs) <= (1e-4 if model.dtype == torch.float32 else 2e-2)
 
 
+@contextlib.contextmanager
+def router_margins(model):
+    """For each call of a 16-bit router, by how many roundings of its largest logit each token's
+    last expert beats the next."""
+    margins = []
+
+    def note(router, arguments):
+        x = arguments[0].flatten(0, -2)
+        logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None)).float()
+        best = logits.topk(min(router.top_k + 1, logits.shape[1])).values
+        rounding = logits.abs().max() * torch.finfo(x.dtype).eps
+        margins.append(((best[:, -2] - best[:, -1]) / rounding).cpu())
+
+    routers = (m for m in model.modules() if type(m).__name__.endswith("TopKRouter"))
+    hooks = [m.register_forward_pre_hook(note) for m in routers if m.weight.itemsize == 2]
+    yield margins
+    for hook in hooks:
+        hook.remove()
+
+
+def decided_steps(margins, steps, batch):
+    """[steps, batch]: false where a router is at a tie, so that either expert is a right choice."""
+    if not margins:
+        return torch.ones(steps, batch, dtype=torch.bool)
+    of_last_tokens = torch.stack([margin.view(batch, -1)[:, -1] for margin in margins])
+    return of_last_tokens.view(steps, -1, batch).amin(1) > 2
+
+
 def assert_as_transformers(model, way, count=12, reference=None, **inputs):
     """Each step's logits are those of Transformers' loop over the same text, and each token is
     their largest. Returns both results."""
     settings = EVERYTHING | {"max_new_tokens": count, "eos_token_id": None, "do_sample": False}
     ours = generate(model, way, **inputs, **settings)
     follow = following(ours.sequences)
-    theirs = ordinary(model, **inputs | (reference or {}), **settings, logits_processor=follow)
-    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), model)
+    with router_margins(model) as margins:
+        theirs = ordinary(model, **inputs | (reference or {}), **settings, logits_processor=follow)
+    ours_logits, theirs_logits = torch.stack(ours.logits), torch.stack(theirs.logits)
+    is_decided = decided_steps(margins, *ours_logits.shape[:2]).to(ours_logits.device)
+    assert is_decided.float().mean() > 0.75
+    assert_close(ours_logits[is_decided], theirs_logits[is_decided], model)
     assert torch.equal(ours.sequences[:, -count:], torch.stack(ours.logits, 1).argmax(-1))
     return ours, theirs
 

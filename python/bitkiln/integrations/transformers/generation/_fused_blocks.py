@@ -60,7 +60,7 @@ def original_class(module: nn.Module) -> Any:
 def adopt(block: nn.Module) -> None:
     names = fusable_children(block)
     if names and Group.leading([getattr(block, name) for name in names]):
-        block.__class__ = _fusing_class(original_class(block))
+        block.__class__ = fusing_class(original_class(block))
 
 
 def release(block: nn.Module) -> None:
@@ -127,7 +127,7 @@ class _Product:
 
 
 @functools.cache
-def _fusing_class(base: Any) -> Any:
+def fusing_class(base: Any) -> Any:
     names, known_forward = FUSABLE_CHILDREN[base.__name__], base.forward
     is_transformers_own = is_known_code(known_forward)
 

@@ -17,7 +17,12 @@ from bitkiln.integrations.transformers.generation._engine import Engine
 from bitkiln.integrations.transformers.generation._families import HEADS
 from bitkiln.integrations.transformers.generation._graph import GraphEngine
 from bitkiln.integrations.transformers.generation._native import NativeEngine
-from bitkiln.integrations.transformers.generation._plan import Plan, plan_for, record_of
+from bitkiln.integrations.transformers.generation._plan import (
+    Plan,
+    plan_for,
+    record_of,
+    unchecked_native_plan,
+)
 from bitkiln.integrations.transformers.generation._request import Request, Unserved
 
 NATIVE = "the native decoder"
@@ -111,13 +116,46 @@ def _with_stop_strings(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     return {**call, "stop_strings": None, "stopping_criteria": criteria}
 
 
-def _generate_fast(model: Any, call: dict[str, Any]) -> Any:
-    check_call(model, call)
+def _started_if_current(
+    model: Any, plan: Plan, request: Request, new_choice: Any
+) -> tuple[Engine, Choice] | None:
+    if plan.native is None or request.other_inputs:
+        return None
+    try:
+        plan.check_surroundings(model.device)
+        engine = NativeEngine(model, *plan.native, request, choice := new_choice())
+    except Exception:  # unless the stale plan caused it, it comes again with the checked one
+        return None
+    return (engine, choice) if plan_for(model) is plan else None
+
+
+def _engine_ahead_of_check(
+    model: Any, plan: Plan, request: Request, new_choice: Any
+) -> tuple[Engine, Choice]:
+    """Checking that a model has not changed takes several milliseconds. So a GPU starts on the
+    prompt with the latest plan, and that work is dropped if the check then fails."""
+    if started := _started_if_current(model, plan, request, new_choice):
+        _note(model, NATIVE, None)
+        return started
+    compiles = request.config.compile_config is not None
+    return _engine(model, _usable_plan(model, compiles), request, new_choice)
+
+
+def _usable_plan(model: Any, compiles: bool) -> Plan:
     plan = plan_for(model)
     plan.check_surroundings(model.device)
-    obstacle = why_no_graph(model, plan, _setting(model, call, "compile_config") is not None)
+    obstacle = why_no_graph(model, plan, compiles)
     if plan.native is None and obstacle is not None:
         raise Unserved(both(plan.why_not_native, obstacle))
+    return plan
+
+
+def _generate_fast(model: Any, call: dict[str, Any]) -> Any:
+    check_call(model, call)
+    is_queued = model.device.type in _loop.QUEUEING_DEVICES
+    unchecked = unchecked_native_plan(model) if is_queued else None
+    plan = unchecked or _usable_plan(model, _setting(model, call, "compile_config") is not None)
+    new_engine = _engine_ahead_of_check if unchecked else _engine
 
     def loop(
         model: Any,
@@ -131,7 +169,7 @@ def _generate_fast(model: Any, call: dict[str, Any]) -> Any:
         request = Request.of(input_ids, generation_config, limit, model_kwargs)
         settings = generation_config, logits_processor, stopping_criteria
         new_choice = functools.partial(Choice, *settings, request.batch, model.device)
-        engine, choice = _engine(model, plan, request, new_choice)
+        engine, choice = new_engine(model, plan, request, new_choice)
         return _loop.run(engine, request, choice, stopping_criteria, call.get("streamer"))
 
     # The streamer hears of the prompt only once it is certain which loop will run.

@@ -22,6 +22,7 @@ from bitkiln._binding.native import function
 from bitkiln._binding.views import dtype_code
 from bitkiln._errors import Error
 from bitkiln._nn.packed import PackedModule
+from bitkiln.integrations.transformers.generation._lean_rotary import lean_class
 
 # These compute weight · x / sqrt(mean(x²) + variance_epsilon). A test holds them to it.
 PLAIN_NORMS = frozenset(
@@ -115,7 +116,7 @@ def lean_twin(model: nn.Module) -> nn.Module:
     def twin_of(module: Any) -> Any:
         if module is None or isinstance(module, PackedModule):
             return module
-        twin = object.__new__(type(module))
+        twin = object.__new__(lean_class(module))
         members = vars(twin)
         members.update(vars(module), _compiled_call_impl=None)
         members["_modules"] = {name: twin_of(child) for name, child in module._modules.items()}

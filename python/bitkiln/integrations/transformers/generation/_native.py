@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -76,8 +78,10 @@ class NativeEngine(Engine):
         self._lengths = torch.full_like(self._starts, self._first_to_run)
         self._make_room(0)
         self._write_rotary(self._first_to_run, rows)
-        count = self.length - self._first_to_run if self._prompt_is_native else 0
-        self._prompt_steps = self._make_steps(count)
+        if self._prompt_is_native and self._first_to_run > 0:
+            self._load_cache(self._first_to_run)
+        # This prompt writes only the engine's own tensors, so it may run before start().
+        self._make_steps(self.length - self._first_to_run if self._prompt_is_native else 0)
 
     def _knows_every_token(self) -> bool:
         """If not, the model's own code gives the token its meaning, or the usual error."""
@@ -157,11 +161,8 @@ class NativeEngine(Engine):
 
     # Steps.
 
-    def _make_steps(self, prompt_tokens: int) -> list[Step]:
-        """Makes the steps of the present state side by side, since each may have to compile.
-
-        Returns those that run this many tokens of a prompt.
-        """
+    def _make_steps(self, prompt_tokens: int = 0) -> None:
+        """Makes the steps of the present state, and runs this many tokens of a prompt."""
         whole, last = divmod(prompt_tokens - 1, self._piece) if prompt_tokens else (0, 0)
         on_gpu = self.device.type == "cuda"
         stream = torch.cuda.current_stream(self.device) if on_gpu else None
@@ -171,25 +172,31 @@ class NativeEngine(Engine):
             with torch.cuda.stream(stream) if on_gpu else contextlib.nullcontext():
                 return Step(self._decoder, self._state, tokens, **outputs)
 
+        may_compile = not self._decoder.has_run
+        decodes = self._request.max_slots > self._request.prompt_slots + 1
         with ThreadPoolExecutor() as pool:
-            sample = pool.submit(make, 0, scores=self.scores, sampler=self._sampler)
-            decodes = self._request.max_slots > self._request.prompt_slots + 1
-            decode = pool.submit(make, 1, scores=self.scores) if decodes else None
-            pieces = [pool.submit(make, self._piece)] * whole if whole else []
-            ending = [make(last + 1, scores=self.scores)] if prompt_tokens else []
-        self._sample, self._decode = sample.result(), decode and decode.result()
-        return [piece.result() for piece in pieces] + ending
+
+            def later(tokens: int, **outputs: Any) -> Callable[[], Step]:
+                # A first call's steps compile side by side. Later ones are made as the prompt runs.
+                job = functools.partial(make, tokens, **outputs)
+                return pool.submit(job).result if may_compile else job
+
+            sample = later(0, scores=self.scores, sampler=self._sampler)
+            decode = later(1, scores=self.scores) if decodes else None
+            ending = later(last + 1, scores=self.scores) if prompt_tokens else None
+            for step in [make(self._piece)] * whole if whole else ():
+                step.run()
+            if ending is not None:
+                ending().run()
+            self._sample, self._decode = sample(), decode and decode()
 
     def start(self) -> None:
-        if not self._prompt_is_native:
-            self.scores.copy_(self._request.prefill(self._model))
-            self._load_cache(self.length)
-            if not self._request.returns_cache:
-                self._request.cache.layers.clear()
-        elif self._first_to_run > 0:
-            self._load_cache(self._first_to_run)
-        while self._prompt_steps:
-            self._prompt_steps.pop(0).run()
+        if self._prompt_is_native:
+            return
+        self.scores.copy_(self._request.prefill(self._model))
+        self._load_cache(self.length)
+        if not self._request.returns_cache:
+            self._request.cache.layers.clear()
 
     def append(self) -> None:
         self._choice.draw_noise()
@@ -203,7 +210,7 @@ class NativeEngine(Engine):
         slot = self.length - 1
         if self.length == self._tokens.shape[1]:
             self._make_room(slot)
-            self._make_steps(0)
+            self._make_steps()
         if self.length == self._recomputes_at:
             self._recompute()
             return
@@ -217,8 +224,7 @@ class NativeEngine(Engine):
         positions = torch.cat([self._positions, self._positions[..., -1:] + 1 + offsets], -1)
         self._write_rotary(0, self._rotary.rows(positions))
         self._lengths.zero_()
-        for step in self._make_steps(self.length):
-            step.run()
+        self._make_steps(self.length)
 
     def finish(self) -> None:
         cache, seen = self._request.cache, self.length - 1

@@ -114,6 +114,14 @@ def record_of(model: Any) -> Record:
     return _RECORDS.setdefault(model, Record())
 
 
+def unchecked_native_plan(model: Any) -> Plan | None:
+    """The latest plan, if running its decoder is safe even though the model may have changed."""
+    planned = record_of(model).planned
+    if planned is None or planned[1].native is None or not planned[1].native[1].is_intact:
+        return None
+    return planned[1] if planned[0][0] == torch.is_inference_mode_enabled() else None
+
+
 def plan_for(model: Any) -> Plan:
     record = record_of(model)
     # Tensors that are made in inference mode cannot be written outside it.
