@@ -3,6 +3,7 @@ project(bitkiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BITKILN_BUILD_TESTS "Build the C++ tests" OFF)
 option(BITKILN_BUILD_FUZZER "With the tests, build one for libFuzzer; this needs clang" OFF)
+option(BITKILN_UNITY_BUILD "Compile each directory of src/ as one file, in under half the time" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -20,9 +21,12 @@ include(cmake/components.cmake)
 
 set(BITKILN_COMPONENTS
   base weight backend jit builder formats quantize cpu cuda layer model gptqmodel api torch)
+set(CMAKE_UNITY_BUILD ${BITKILN_UNITY_BUILD})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 foreach(component IN LISTS BITKILN_COMPONENTS)
   add_subdirectory(src/${component})
 endforeach()
+set(CMAKE_UNITY_BUILD OFF)
 include(cmake/package.cmake)
 
 if(BITKILN_BUILD_TESTS)

@@ -36,6 +36,7 @@ function(bitkiln_embed name function)
     DEPENDS ${files} ${script}
     VERBATIM)
   target_sources(bitkiln_${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
+  set_source_files_properties(embedded.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 # One GoogleTest program per directory of tests/.

@@ -24,3 +24,8 @@ Cflags: -I${includedir}
 Libs: -L${libdir} -lbitkiln
 ]])
 install(FILES ${PROJECT_BINARY_DIR}/bitkiln.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+# A wheel holds the headers beside the library.
+if(SKBUILD)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION bitkiln COMPONENT python)
+endif()

@@ -17,17 +17,17 @@
 namespace bitkiln::api {
 namespace {
 
-using Json = nlohmann::json;
+using Document = nlohmann::json;
 using jit::Words;
 using Paths = std::vector<jit::fs::path>;
 
-void return_json(const Json& value, const char** result) {
-  return_text(value.dump(-1, ' ', false, Json::error_handler_t::replace), result);
+void return_json(const Document& value, const char** result) {
+  return_text(value.dump(-1, ' ', false, Document::error_handler_t::replace), result);
 }
 
 Paths paths_of(const Words& words) { return {words.begin(), words.end()}; }
 
-jit::fs::path root_of(const Json& request) {
+jit::fs::path root_of(const Document& request) {
   const std::string root = request.value("cache_root", "");
   return root.empty() ? jit::default_cache_root() : jit::fs::path(root);
 }
@@ -43,13 +43,13 @@ jit::Gpus gpus_from_driver(const Paths& sources) {
   return gpus;
 }
 
-jit::Gpus gpus_of(const Json& gpus) {
+jit::Gpus gpus_of(const Document& gpus) {
   return {gpus.at("visible"), gpus.at("highest_supported"), gpus.at("merge_visible")};
 }
 
-jit::Host host_of(const Json& json) {
+jit::Host host_of(const Document& json) {
   jit::Host host;
-  for (const Json& set : json.value("headers", Json::array())) {
+  for (const Document& set : json.value("headers", Document::array())) {
     host.headers.push_back({set.at("name"), set.at("version"), paths_of(set.at("directories"))});
   }
   host.versions = json.value("versions", jit::Notes());
@@ -63,7 +63,7 @@ jit::Host host_of(const Json& json) {
   return host;
 }
 
-jit::BuildRequest build_request_of(const Json& json) {
+jit::BuildRequest build_request_of(const Document& json) {
   const Paths sources = paths_of(json.at("sources"));
   return {.name = json.at("name"),
           .sources = sources,
@@ -71,14 +71,14 @@ jit::BuildRequest build_request_of(const Json& json) {
           .cuda_cflags = json.at("cuda_cflags"),
           .include_paths = paths_of(json.at("include_paths")),
           .ldflags = json.at("ldflags"),
-          .host = host_of(json.value("host", Json::object())),
+          .host = host_of(json.value("host", Document::object())),
           .gpus = json.contains("gpus") ? gpus_of(json["gpus"]) : gpus_from_driver(sources),
           .cache_root = root_of(json),
           .rebuild = json.at("rebuild"),
           .verbose = json.at("verbose")};
 }
 
-jit::FlagOptions flag_options_of(const Json& json) {
+jit::FlagOptions flag_options_of(const Document& json) {
   jit::FlagOptions options;
   options.level = json.at("level");
   options.standard = json.at("standard");
@@ -94,8 +94,8 @@ jit::FlagOptions flag_options_of(const Json& json) {
   return options;
 }
 
-Json json_of(const std::vector<jit::Listed>& entries) {
-  Json list = Json::array();
+Document json_of(const std::vector<jit::Listed>& entries) {
+  Document list = Document::array();
   for (const jit::Listed& entry : entries) {
     list.push_back({{"kind", entry.kind},
                     {"name", entry.manifest ? entry.manifest->label : "(unreadable)"},
@@ -106,12 +106,12 @@ Json json_of(const std::vector<jit::Listed>& entries) {
   return list;
 }
 
-Json tend_cache(const std::string& action, const Json& request) {
+Document tend_cache(const std::string& action, const Document& request) {
   // Looking at a cache and emptying it loads no code, so it need not be a trusted one.
   const jit::Store store = jit::Store::unchecked(root_of(request));
   const std::string size = request.value("max_size", "");
   const int64_t cap = size.empty() ? jit::Store::size_cap() : parse_size(size, "--max-size");
-  Json report = {{"root", store.root().string()}, {"max_bytes", cap}};
+  Document report = {{"root", store.root().string()}, {"max_bytes", cap}};
   if (action == "verify") report["damaged"] = json_of(store.damaged());
   if (action == "prune") report["removed"] = json_of(store.prune(cap));
   if (action == "clear") report["removed"] = json_of(store.clear());
@@ -119,7 +119,7 @@ Json tend_cache(const std::string& action, const Json& request) {
   return report;
 }
 
-Json answer(const std::string& question, const Json& request) {
+Document answer(const std::string& question, const Document& request) {
   if (question == "flag") return flag_variable(request.get<std::string>().c_str());
   if (question == "cache_root") return root_of(request).string();
   if (question == "cache") return tend_cache(request.at("action"), request);
@@ -153,7 +153,7 @@ Words words_of(const char* const* list) {
 // It keeps what it made from being deleted.
 class JitTask {
  public:
-  JitTask(const std::string& kind, const Json& request) {
+  JitTask(const std::string& kind, const Document& request) {
     // Starting a thread would double the time of a hit.
     if (kind == "build") library_ = jit::find_library(build_request_of(request));
     result_ = std::async(library_ ? std::launch::deferred : std::launch::async,
@@ -161,13 +161,13 @@ class JitTask {
   }
   ~JitTask() { progress_.cancel(); }  // result_, which is destroyed first, waits for the thread
 
-  Json poll(int milliseconds) {
+  Document poll(int milliseconds) {
     const auto status = result_.wait_for(std::chrono::milliseconds(milliseconds));
     const jit::Progress::State state = progress_.state();
-    Json report = {{"done", state.done},
-                   {"total", state.total},
-                   {"activity", state.activity},
-                   {"reason", state.reason}};
+    Document report = {{"done", state.done},
+                       {"total", state.total},
+                       {"activity", state.activity},
+                       {"reason", state.reason}};
     try {
       if (status != std::future_status::timeout) report["result"] = result_.get();
     } catch (const jit::Interrupted& error) {
@@ -176,7 +176,7 @@ class JitTask {
     return report;
   }
 
-  Json finish_tree(const char* failure) {
+  Document finish_tree(const char* failure) {
     if (failure == nullptr) {
       tree_.value().publish();
     } else if (!tree_.value().retry_elsewhere(failure)) {
@@ -186,7 +186,7 @@ class JitTask {
   }
 
  private:
-  Json perform(const std::string& kind, const Json& request) {
+  Document perform(const std::string& kind, const Document& request) {
     if (kind == "build") {
       if (!library_) library_ = jit::build_library(build_request_of(request), progress_);
       return library_->path.string();
@@ -204,7 +204,7 @@ class JitTask {
     return {{"failure", outcome.failure}, {"output", outcome.output}};
   }
 
-  Json tree_state() const {
+  Document tree_state() const {
     if (const auto path = tree_->path()) return {{"path", path->string()}};
     return {{"draft", tree_->draft().files().string()}};
   }
@@ -212,7 +212,7 @@ class JitTask {
   jit::Progress progress_;
   std::optional<jit::Library> library_;
   std::optional<jit::Tree> tree_;
-  std::future<Json> result_;
+  std::future<Document> result_;
 };
 
 }  // namespace bitkiln::api
@@ -247,12 +247,12 @@ bitkiln_status bitkiln_build(const char* name, const char* const* sources,
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_jit_ask(const char* question, const char* request,
                                                        const char** result) {
-  return guard([&] { return_json(answer(question, Json::parse(request)), result); });
+  return guard([&] { return_json(answer(question, Document::parse(request)), result); });
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_jit_start(const char* kind, const char* request,
                                                          JitTask** task) {
-  return guard([&] { *task = new JitTask(kind, Json::parse(request)); });
+  return guard([&] { *task = new JitTask(kind, Document::parse(request)); });
 }
 
 // Not to be called again once it has failed or given a result.

@@ -5,6 +5,7 @@ function(bitkiln_cpu_kernels isa)
   cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
   list(TRANSFORM ARG_SOURCES PREPEND simd/)
   add_library(bitkiln_cpu_${isa} OBJECT ${ARG_SOURCES})
+  set_target_properties(bitkiln_cpu_${isa} PROPERTIES UNITY_BUILD OFF)  # each file is long enough
   target_link_libraries(bitkiln_cpu_${isa} PRIVATE bitkiln_backend)
   target_compile_definitions(bitkiln_cpu_${isa} PRIVATE BITKILN_ISA=${isa})
   # The kernels rely on unrolling and on constants, so they are optimised in every kind of build.

@@ -7,8 +7,6 @@
 namespace bitkiln::model {
 namespace {
 
-constexpr int64_t kAny = Field::kAnySize;
-
 class ModelReader {
  public:
   ModelReader(const Field& model, const FindLayout& find_layer_type)

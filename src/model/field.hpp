@@ -11,11 +11,12 @@
 
 namespace bitkiln::model {
 
+// In a wanted shape, any positive size.
+constexpr int64_t kAny = -1;
+
 // A place in a description, which knows its own path for the sake of messages.
 class Field {
  public:
-  static constexpr int64_t kAnySize = -1;
-
   Field(const nlohmann::json& value, std::string path) : value_(&value), path_(std::move(path)) {}
 
   Field operator[](const char* key) const { return {value_->at(key), path_ + "." + key}; }
@@ -49,7 +50,7 @@ class Field {
   T* array(DType wanted_dtype, const Shape& wanted) const {
     const Shape found = shape();
     const auto matches = [](int64_t size, int64_t wanted_size) {
-      return wanted_size == kAnySize ? size > 0 : size == wanted_size;
+      return wanted_size == kAny ? size > 0 : size == wanted_size;
     };
     if (dtype() != wanted_dtype || !std::ranges::equal(found, wanted, matches)) {
       refuse(text("is {} {}, but must be {} {}", name_of(dtype()), describe(found),

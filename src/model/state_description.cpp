@@ -4,8 +4,6 @@
 namespace bitkiln::model {
 namespace {
 
-constexpr int64_t kAny = Field::kAnySize;
-
 ops::RotaryTable read_rotary(const Field& field, int64_t batch) {
   const float* data = field.array<float>(DType::kF32, {kAny, kAny, kAny});
   const Shape shape = field.shape();

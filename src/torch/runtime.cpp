@@ -20,7 +20,7 @@ namespace boxing = torch::stable::detail;
 
 constexpr size_t kMaxDimensions = 64;  // torch's own limit
 
-void check(AOTITorchError status, std::string_view action) {
+void check_torch(AOTITorchError status, std::string_view action) {
   if (status != AOTI_TORCH_SUCCESS) fail("torch could not {}", action);
 }
 
@@ -60,7 +60,7 @@ class TorchThreads final : public Threads {
  public:
   int count() const override {
     uint32_t threads = 1;
-    check(torch_get_num_threads(&threads), "count its threads");
+    check_torch(torch_get_num_threads(&threads), "count its threads");
     return static_cast<int>(threads);
   }
 
@@ -80,7 +80,7 @@ class TorchThreads final : public Threads {
         shared.task(shared.context, i);
       }
     };
-    check(torch_parallel_for(0, tasks, 1, draw, &work), "run its threads");
+    check_torch(torch_parallel_for(0, tasks, 1, draw, &work), "run its threads");
   }
 };
 
@@ -88,16 +88,17 @@ class TorchThreads final : public Threads {
 
 TorchTensor::TorchTensor(AtenTensorHandle handle) : handle_(handle) {
   // Only a tensor without dense storage fails here.
-  check(aoti_torch_get_dim(handle, &ndim_) | aoti_torch_get_sizes(handle, &shape_) |
-            aoti_torch_get_strides(handle, &strides_) | aoti_torch_get_data_ptr(handle, &data_) |
-            aoti_torch_get_dtype(handle, &torch_dtype_) |
-            aoti_torch_get_device_type(handle, &device_.type),
-        "give the elements of a tensor; it must be a plain, dense one");
+  check_torch(aoti_torch_get_dim(handle, &ndim_) | aoti_torch_get_sizes(handle, &shape_) |
+                  aoti_torch_get_strides(handle, &strides_) |
+                  aoti_torch_get_data_ptr(handle, &data_) |
+                  aoti_torch_get_dtype(handle, &torch_dtype_) |
+                  aoti_torch_get_device_type(handle, &device_.type),
+              "give the elements of a tensor; it must be a plain, dense one");
   if (device_.type == aoti_torch_device_type_cpu()) {
     device_ = {BITKILN_CPU, 0};
   } else {
     device_.type = device_.type == aoti_torch_device_type_cuda() ? BITKILN_CUDA : 0;
-    check(aoti_torch_get_device_index(handle, &device_.index), "name a tensor's device");
+    check_torch(aoti_torch_get_device_index(handle, &device_.index), "name a tensor's device");
   }
 }
 
@@ -151,7 +152,7 @@ int64_t TorchTensor::size() const {
 
 bool TorchTensor::is_contiguous() const {
   bool contiguous = false;
-  check(aoti_torch_is_contiguous(handle_.get(), &contiguous), "describe a tensor");
+  check_torch(aoti_torch_is_contiguous(handle_.get(), &contiguous), "describe a tensor");
   return contiguous;
 }
 
@@ -162,15 +163,16 @@ TorchTensor TorchTensor::copy_as(DType dtype, bitkiln_device device) const {
 }
 
 void TorchTensor::copy_from(const TorchTensor& source) const {
-  check(aoti_torch_copy_(handle_.get(), source.handle_.get(), /*non_blocking=*/0), "copy a tensor");
+  check_torch(aoti_torch_copy_(handle_.get(), source.handle_.get(), /*non_blocking=*/0),
+              "copy a tensor");
 }
 
 TorchTensor TorchTensor::viewed_as(std::span<const int64_t> shape, std::span<const int64_t> strides,
                                    int64_t first) const {
   AtenTensorHandle view = nullptr;
-  check(aoti_torch__reinterpret_tensor(handle_.get(), std::ssize(shape), shape.data(),
-                                       strides.data(), first, &view),
-        "view a tensor");
+  check_torch(aoti_torch__reinterpret_tensor(handle_.get(), std::ssize(shape), shape.data(),
+                                             strides.data(), first, &view),
+              "view a tensor");
   return TorchTensor(view);
 }
 
@@ -186,29 +188,32 @@ TorchTensor TorchTensor::narrowed(size_t axis, int64_t first, int64_t count) con
 
 StableIValue TorchTensor::share() const {
   AtenTensorHandle self = nullptr;
-  check(aoti_torch_new_tensor_handle(handle_.get(), &self), "share a tensor");
+  check_torch(aoti_torch_new_tensor_handle(handle_.get(), &self), "share a tensor");
   return boxing::from(self);
 }
 
 TorchTensor TorchTensor::times(const TorchTensor& other) const {
   std::array stack{share(), other.share()};
-  check(torch_call_dispatcher("aten::mul", "Tensor", stack.data(), TORCH_ABI_VERSION), "multiply");
+  check_torch(torch_call_dispatcher("aten::mul", "Tensor", stack.data(), TORCH_ABI_VERSION),
+              "multiply");
   return take(stack[0]);
 }
 
 TorchTensor TorchTensor::summed(int64_t axis) const {
   std::array stack{share(), boxing::from(std::optional(std::vector{axis})),
                    /*keepdim=*/boxing::from(false), /*dtype=*/boxing::from(std::nullopt)};
-  check(torch_call_dispatcher("aten::sum", "dim_IntList", stack.data(), TORCH_ABI_VERSION), "sum");
+  check_torch(torch_call_dispatcher("aten::sum", "dim_IntList", stack.data(), TORCH_ABI_VERSION),
+              "sum");
   return take(stack[0]);
 }
 
 TorchTensor TorchTensor::with_infinities_replaced_by(const TorchTensor& other) const {
   std::array mask{share()};
-  check(torch_call_dispatcher("aten::isinf", "", mask.data(), TORCH_ABI_VERSION),
-        "find infinities");
+  check_torch(torch_call_dispatcher("aten::isinf", "", mask.data(), TORCH_ABI_VERSION),
+              "find infinities");
   std::array stack{mask[0], other.share(), share()};
-  check(torch_call_dispatcher("aten::where", "self", stack.data(), TORCH_ABI_VERSION), "select");
+  check_torch(torch_call_dispatcher("aten::where", "self", stack.data(), TORCH_ABI_VERSION),
+              "select");
   return take(stack[0]);
 }
 
@@ -217,12 +222,14 @@ TorchTensor TorchTensor::select_rows(std::span<const int64_t> rows) const {
   std::copy(rows.begin(), rows.end(), static_cast<int64_t*>(index.data()));
   if (device_.type != BITKILN_CPU) index = index.copy_to(device_);
   std::array<StableIValue, 3> stack{share(), boxing::from(int64_t{0}), index.release()};
-  check(torch_call_dispatcher("aten::index_select", "", stack.data(), TORCH_ABI_VERSION),
-        "gather rows");
+  check_torch(torch_call_dispatcher("aten::index_select", "", stack.data(), TORCH_ABI_VERSION),
+              "gather rows");
   return take(stack[0]);
 }
 
-void TorchTensor::fill_with_zeros() { check(aoti_torch_zero_(handle_.get()), "clear a tensor"); }
+void TorchTensor::fill_with_zeros() {
+  check_torch(aoti_torch_zero_(handle_.get()), "clear a tensor");
+}
 
 std::string TorchTensor::describe() const {
   return text("{} {} on {}", name_of(dtype()), bitkiln::describe(Shape(shape_, shape_ + ndim_)),
@@ -244,7 +251,7 @@ void* current_stream(int device) {
     return reinterpret_cast<Query>(symbol);
   }();
   void* stream = nullptr;
-  check(query(device, &stream), "give its current stream");
+  check_torch(query(device, &stream), "give its current stream");
   return stream;
 }
 

@@ -13,7 +13,7 @@
 namespace bitkiln {
 namespace {
 
-constexpr int64_t kChannelsPerTask = 64;
+constexpr int64_t kChannelsPerCopy = 64;
 
 // Entries that a transform mixes, and so a cut may not part.
 struct Grain {
@@ -146,7 +146,7 @@ Codes columns_of(const Codes& codes, const std::vector<int32_t>& columns, const 
   result.words = Tensor::outline(DType::kU32, {codes.channels, result.row_words()});
   if (codes.words.data() == nullptr) return result;
   result.words = Tensor::zeros(DType::kU32, result.words.shape());
-  threads.for_ranges(codes.channels, kChannelsPerTask, [&](int64_t begin, int64_t end) {
+  threads.for_ranges(codes.channels, kChannelsPerCopy, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const uint32_t* source = codes.words.data<uint32_t>() + row * codes.words.dim(1);
       uint32_t* out = result.words.mutable_data<uint32_t>() + row * result.words.dim(1);

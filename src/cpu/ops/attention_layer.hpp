@@ -7,6 +7,9 @@
 
 namespace bitkiln::cpu {
 
+// Keys are taken in blocks of at most this many.
+constexpr int64_t kBlockKeys = 64;
+
 // The slots from `first` up to `end`.
 struct Slots {
   int64_t first;
@@ -19,9 +22,6 @@ struct Slots {
 // largest score so far, and its *total* the sum of the weights exp(score - peak).
 class AttentionLayer {
  public:
-  // Keys are taken in blocks of at most this many.
-  static constexpr int64_t kBlockKeys = 64;
-
   AttentionLayer(const Program& of, const ops::Attend& attend)
       : program(of),
         op(attend),

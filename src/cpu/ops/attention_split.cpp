@@ -8,7 +8,6 @@
 namespace bitkiln::cpu {
 namespace {
 
-constexpr int64_t kBlockKeys = AttentionLayer::kBlockKeys;
 constexpr int64_t kMaxSplits = 16;
 
 // The number depends on nothing but the row's own keys, and so neither does its result.

@@ -7,8 +7,6 @@
 namespace bitkiln::cpu {
 namespace {
 
-constexpr int64_t kBlockKeys = AttentionLayer::kBlockKeys;
-
 // Consecutive queries of one sequence and key head, in the order [token][query of the group].
 class QueryTile {
  public:

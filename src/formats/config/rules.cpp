@@ -22,7 +22,7 @@ const Json* first_of(const Json& object, Keys keys) {
   return nullptr;
 }
 
-[[noreturn]] void refuse(const Json& value, std::string_view expected) {
+[[noreturn]] void refuse_value(const Json& value, std::string_view expected) {
   fail<FormatError>("{} is {}; expected {}", value.key, value.describe(), expected);
 }
 
@@ -85,14 +85,15 @@ Settings ConfigRules::settings_of(std::string_view module) const {
 std::optional<std::string> word_at(const Json& object, Keys keys) {
   const Json* value = first_of(object, keys);
   if (value == nullptr) return std::nullopt;
-  if (value->is(Json::Kind::kArray) || value->is(Json::Kind::kObject)) refuse(*value, "a name");
+  if (value->is(Json::Kind::kArray) || value->is(Json::Kind::kObject))
+    refuse_value(*value, "a name");
   return lower_case(abridged(value->scalar));
 }
 
 std::optional<bool> flag_at(const Json& object, Keys keys) {
   const Json* value = first_of(object, keys);
   if (value == nullptr) return std::nullopt;
-  if (!value->truth()) refuse(*value, "true or false");
+  if (!value->truth()) refuse_value(*value, "true or false");
   return value->truth();
 }
 
@@ -100,7 +101,7 @@ std::optional<int> bits_at(const Json& object, Keys keys) {
   const Json* value = first_of(object, keys);
   if (value == nullptr) return std::nullopt;
   const int64_t bits = value->integer().value_or(0);
-  if (bits < 1 || bits > 8) refuse(*value, "a whole number from 1 to 8");
+  if (bits < 1 || bits > 8) refuse_value(*value, "a whole number from 1 to 8");
   return static_cast<int>(bits);
 }
 
@@ -108,7 +109,7 @@ std::optional<int64_t> group_size_at(const Json& object, Keys keys) {
   const Json* value = first_of(object, keys);
   if (value == nullptr) return std::nullopt;
   const int64_t size = value->integer().value_or(0);
-  if (size < 1 && size != -1) refuse(*value, "a positive whole number, or -1");
+  if (size < 1 && size != -1) refuse_value(*value, "a positive whole number, or -1");
   return size;
 }
 
@@ -123,7 +124,7 @@ void read_block_size(const Json& object, std::string_view key, Settings& setting
   }
   const auto side = [&](size_t axis) {
     const int64_t size = sides.size() == 2 ? sides[axis].integer().value_or(0) : 0;
-    if (size < 1 || size > kMaxFeatures) refuse(*value, "two positive sizes");
+    if (size < 1 || size > kMaxFeatures) refuse_value(*value, "two positive sizes");
     return size;
   };
   settings.block_channels = side(0);

@@ -84,7 +84,7 @@ void gemm_half_q_half(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*re
   multiply({matrix->type, matrix->packed, TorchTensor(), true}, view_of(a), nullptr, y);
 }
 
-const StandIn kStandIn("exllamav2", [] {
+const StandIn kExllamav2StandIn("exllamav2", [] {
   define("gptqmodel_exllamav2",
          {{"gemm_half_q_half(Tensor a, int b, Tensor(a!) c, bool force_cuda=False) -> ()",
            gemm_half_q_half}});

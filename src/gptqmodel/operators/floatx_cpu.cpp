@@ -181,7 +181,7 @@ void dequantize_fp4_cpu(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*
              DType::kE2M1Pair);
 }
 
-const StandIn kStandIn("floatx_cpu", [] {
+const StandIn kFloatxCpuStandIn("floatx_cpu", [] {
   define("gptqmodel_floatx",
          {{"dequantize_fp8_cpu(Tensor src, Tensor? scale, int scale_mode, int axis, "
            "bool axis_is_none, int target_dtype, int format_code, int threads) -> Tensor",

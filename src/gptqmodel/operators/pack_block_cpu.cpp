@@ -49,7 +49,7 @@ void pack_block_cpu(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resu
   stack[1] = qzeros.release();
 }
 
-const StandIn kStandIn("pack_block_cpu", [] {
+const StandIn kPackBlockCpuStandIn("pack_block_cpu", [] {
   define("gptqmodel",
          {{"pack_block_cpu(Tensor weight, Tensor scales, Tensor zeros, Tensor g_idx, int bits, "
            "int word_bits, int block_in, int threads) -> (Tensor, Tensor)",

@@ -189,17 +189,16 @@ Tensor move_fields(const Tensor& source, const std::vector<Move>& moves, const T
   return result;
 }
 
-enum class Direction { kToSlots, kToColumns };
+enum class Towards { kSlots, kColumns };
 
-std::vector<Move> moves_of(const Codes& codes, const Arrangement& arrangement,
-                           Direction direction) {
+std::vector<Move> moves_of(const Codes& codes, const Arrangement& arrangement, Towards direction) {
   std::vector<Move> moves;
   const int32_t* column_of_slot = arrangement.column_of_slot.data();
   int64_t first_column = 0;
   for (size_t i = 0; i < codes.runs.size(); ++i) {
     const int64_t columns = codes.runs[i].columns;
     const int64_t slots = arrangement.segments[i].slots;
-    const bool to_slots = direction == Direction::kToSlots;
+    const bool to_slots = direction == Towards::kSlots;
     Move move{codes.runs[i].bits, to_slots ? columns : slots, {}};
     move.source_of_field.assign(to_slots ? slots : columns,
                                 static_cast<int32_t>(move.source_fields));
@@ -245,12 +244,12 @@ Arrangement arrange(const Weight& weight, int slot_multiple, int ragged_grain) {
 }
 
 Tensor words_by_slot(const Codes& codes, const Arrangement& arrangement, const Threads& threads) {
-  return move_fields(codes.words, moves_of(codes, arrangement, Direction::kToSlots), threads);
+  return move_fields(codes.words, moves_of(codes, arrangement, Towards::kSlots), threads);
 }
 
 Tensor words_by_column(const Codes& codes, const Arrangement& arrangement, const Tensor& by_slot,
                        const Threads& threads) {
-  return move_fields(by_slot, moves_of(codes, arrangement, Direction::kToColumns), threads);
+  return move_fields(by_slot, moves_of(codes, arrangement, Towards::kColumns), threads);
 }
 
 }  // namespace bitkiln

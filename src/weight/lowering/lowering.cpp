@@ -13,7 +13,7 @@ namespace bitkiln {
 namespace {
 
 constexpr int64_t kTableAlignment = 16;
-constexpr int64_t kChannelsPerTask = 256;
+constexpr int64_t kChannelsPerTable = 256;
 
 // How the scale chain is divided between the matrix and the channel factors.
 struct ScalePlan {
@@ -187,7 +187,7 @@ Tensor pick_columns(const Tensor& table, int64_t rows, int64_t row_block,
   if (unchanged) return table;
   Tensor result = Tensor::zeros(table.dtype(), {rows, picks});
   const int size = size_of(table.dtype());
-  threads.for_ranges(rows, kChannelsPerTask, [&](int64_t begin, int64_t end) {
+  threads.for_ranges(rows, kChannelsPerTable, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       const std::byte* row = table.data() + n / row_block * width * size;
       for (int64_t j = 0; j < picks; ++j) {
@@ -210,7 +210,7 @@ Tensor unit_scales_of(const Weight& weight, const std::vector<int32_t>& group_of
                         threads);
   }
   Tensor scales = Tensor::zeros(DType::kF32, {channels, std::ssize(group_of_unit)});
-  threads.for_ranges(channels, kChannelsPerTask, [&](int64_t begin, int64_t end) {
+  threads.for_ranges(channels, kChannelsPerTable, [&](int64_t begin, int64_t end) {
     float* next = scales.mutable_data<float>() + begin * scales.dim(1);
     for (int64_t n = begin; n < end; ++n) {
       for (const int32_t group : group_of_unit)
