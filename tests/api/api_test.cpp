@@ -66,6 +66,64 @@ class Api : public ::testing::Test {
   const Floats x = random_floats(70 * kIn, 3);
 };
 
+class OwnMemory : public Api {
+ protected:
+  void SetUp() override {
+    detail::check(bitkiln_layer_type_of(weight.get(), BITKILN_CPU, nullptr, 0, &type));
+    detail::check(bitkiln_layer_type_info(type, &info));
+    memory.resize(info.bytes + info.alignment);
+    start = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % info.alignment;
+    detail::check(bitkiln_layer_type_pack(type, weight.get(), nullptr, start, info.bytes));
+  }
+
+  Floats multiply_packed(bitkiln_layer_type of, std::byte* data, int64_t bytes) const {
+    Floats y(x.size() / kIn * kOut);
+    const TensorView weights_view{data, BITKILN_UINT8, {bytes}};
+    const TensorView x_view = matrix(x, kIn);
+    const TensorView y_view = matrix(y, kOut);
+    const bitkiln_tensor weights = weights_view.get();
+    const bitkiln_tensor biases = bias_view.get();
+    const bitkiln_tensor input = x_view.get();
+    const bitkiln_tensor output = y_view.get();
+    const bitkiln_packed packed{of, &weights, &biases, 0};
+    detail::check(bitkiln_packed_forward(&packed, &input, nullptr, &output, nullptr));
+    return y;
+  }
+
+  bitkiln_layer_type type = 0;
+  bitkiln_layer_info info{};
+  std::vector<std::byte> memory;
+  std::byte* start = nullptr;
+};
+
+TEST_F(OwnMemory, GivesTheBitsOfALayer) {
+  EXPECT_EQ(info.in_features, kIn);
+  EXPECT_EQ(info.out_features, kOut);
+  EXPECT_EQ(multiply_packed(type, start, info.bytes), multiply(layer, x));
+}
+
+TEST_F(OwnMemory, UnpacksToTheWeight) {
+  bitkiln_weight* unpacked = nullptr;
+  detail::check(bitkiln_layer_type_unpack(type, start, info.bytes, nullptr, &unpacked));
+  Floats values(kOut * kIn);
+  const TensorView values_view = matrix(values, kIn);
+  const bitkiln_tensor view = values_view.get();
+  detail::check(bitkiln_weight_dequantize(unpacked, &view, nullptr));
+  bitkiln_weight_free(unpacked);
+  EXPECT_EQ(values, dense(weight));
+}
+
+TEST_F(OwnMemory, RefusesWhatIsNotOfTheType) {
+  EXPECT_TRUE(fails_with("no layer type", [&] { multiply_packed(type + 1, start, info.bytes); }));
+  EXPECT_TRUE(
+      fails_with("contiguous bytes", [&] { multiply_packed(type, start, info.bytes - 1); }));
+  EXPECT_TRUE(fails_with("not aligned", [&] { multiply_packed(type, start + 1, info.bytes); }));
+  const Weight other = Weight::from_float(matrix(random_floats(kOut * kIn, 4), kIn), nullptr, 3);
+  EXPECT_TRUE(fails_with("another weight's type", [&] {
+    detail::check(bitkiln_layer_type_pack(type, other.get(), nullptr, start, info.bytes));
+  }));
+}
+
 TEST_F(Api, MultipliesByTheDequantizedWeight) {
   const Floats w = dense(weight);
   const Floats y = multiply(layer, x);
