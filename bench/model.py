@@ -26,6 +26,7 @@ class Case(NamedTuple):
     prompt: int
     top_p: float | None = None
     lengths_are_new: bool = False  # no call has had this prompt's length before
+    transformers_loop: bool = False
 
 
 CASES = {
@@ -35,6 +36,7 @@ CASES = {
     "batch-16": Case(16, 32),
     "prompt-2048": Case(1, 2048),
     "prompt-16384": Case(1, 16384),
+    "transformers-loop": Case(1, 32, transformers_loop=True),
 }
 EVERY_CASE_FOR = "llama-3-8b"
 USUAL_CASES = ("greedy", "prompt-2048")
@@ -51,13 +53,16 @@ def seconds_for(model: Any, case: Case, tokens: int, longer_by: int = 0) -> floa
     prompt = torch.randint(model.config.vocab_size, shape, device=model.device)
     sampling = {"do_sample": True, "top_p": case.top_p, "top_k": 0} if case.top_p else {}
     start = now()
-    text = model.generate(prompt, max_new_tokens=tokens, **sampling)
+    text = model.generate(
+        prompt, max_new_tokens=tokens, disable_compile=case.transformers_loop, **sampling
+    )
     assert text.shape[1] == shape[1] + tokens
     return now() - start
 
 
 def time_case(model: Any, case: Case, tokens: int) -> dict[str, float]:
     seconds_for(model, case, 4)
+    tokens = min(tokens, 32) if case.transformers_loop else tokens
     extras = (137, 411) if case.lengths_are_new else (0, 0)
     whole, first = min(
         (seconds_for(model, case, tokens, extra), seconds_for(model, case, 1, extra))

@@ -5,6 +5,7 @@ bitkiln_test(cuda
     decode_test.cpp
     gpu_layer.cpp
     multiply_test.cpp
+    other_gpus_test.cpp
     packing_test.cpp
     schedule_test.cpp
   LIBRARIES bitkiln_gptqmodel GTest::gmock)

@@ -52,7 +52,7 @@ TEST_P(ForArch, KernelsForExperts) {
   expect_clean(route_source(), problem.device);
   const RoutedScheduleTable table(problem);
   for (const KernelShape& shape : table.shapes()) {
-    if (problem.portable && shape.rows != 32) continue;
+    if (!problem.device.has_wgmma() && shape.rows != 32 && shape.rows != 8) continue;
     expect_clean(multiply_source(problem.format, shape), problem.device);
   }
 }
@@ -61,8 +61,8 @@ TEST_P(ForArch, RaggedLayers) {
   for (const Weight& weight : testing::thinned_weights()) {
     const Problem problem = testing::problem_like(weight, 1024, 8192, GetParam());
     EXPECT_FALSE(RoutedScheduleTable(problem).shapes().empty());
-    expect_kernels_clean(problem, !problem.portable);
-    if (problem.portable) break;
+    expect_kernels_clean(problem, problem.device.has_wgmma());
+    if (!problem.device.has_wgmma()) break;
   }
 }
 
@@ -75,12 +75,13 @@ TEST_P(ForArch, ByteOperands) {
   for (const char* name : {"awq/gemm_g128", "fp8/block128_multiply_partial"}) {
     Problem problem =
         testing::problem_like(testing::load_layer_vector(name).weight, 4096, 4096, GetParam());
-    if (problem.format.segments[0].bits == 8 && problem.device.capability < 89) continue;
+    if (problem.format.segments[0].bits == 8 && !problem.device.has_fast_fp8()) continue;
     problem.rounds_activations = true;
     expect_clean(rounding_source(problem.format), problem.device);
     const ScheduleTable table(problem);
     for (const KernelShape& shape : table.shapes()) {
-      if (problem.portable ? shape == table.choose(4096).schedule.shape : shape.byte_operands)
+      if (!problem.device.has_wgmma() ? shape == table.choose(4096).schedule.shape
+                                      : shape.byte_operands)
         expect_clean(multiply_source(problem.format, shape), problem.device);
     }
   }
@@ -157,14 +158,14 @@ TEST_P(ForArch, ForeignMatrices) {
   }
   for (const CodeOrder order :
        {CodeOrder::kAlongColumns, CodeOrder::kAwqFast, CodeOrder::kQqq, CodeOrder::kQqqSigned}) {
-    if (!problem.portable) sources.push_back(job_source(ArrangeCodes::kName, {order}));
+    if (problem.device.has_wgmma()) sources.push_back(job_source(ArrangeCodes::kName, {order}));
   }
   own_threads().for_each(std::ssize(sources),
                          [&](int64_t i) { expect_clean(sources[i], problem.device); });
   for (const RecordFormat& format : {kForeignOffset, kForeignSymmetric, kForeignShifted}) {
     problem.format.segments = {format};
-    expect_kernels_clean(problem, !problem.portable);
-    if (problem.portable) break;
+    expect_kernels_clean(problem, problem.device.has_wgmma());
+    if (!problem.device.has_wgmma()) break;
   }
 }
 

@@ -34,7 +34,6 @@ class Compiles : public ::testing::TestWithParam<const char*> {
       GTEST_SKIP() << nvrtc.path << " does not list " << device.arch();
     const jit::Cubin cubin = cuda::compile(source, device, 0);
     EXPECT_FALSE(cubin.image.empty());
-    if (device.capability != 90) return;
     EXPECT_NE(cubin.report.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
         << source.text << cubin.report;
     EXPECT_EQ(cubin.report.find("Performance Loss"), std::string::npos)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "cuda/linear/launch_sequence.hpp"
 #include "support/random_weight.hpp"
 #include "weight/reference.hpp"
 
@@ -70,7 +71,13 @@ Tensor GpuLayer::operator()(const Tensor& x, const Placement& placement) const {
   const cuda::DeviceMemory workspace =
       uploaded(std::vector<std::byte>(packing_.backend->workspace_bytes(call), kPoison));
   call.workspace = workspace.get();
-  packing_.backend->multiply(call);
+  if (model_) {
+    const cuda::OnDevice on_device(0);
+    cuda::launch_sequence_of(*packing_.backend, x.dtype(), {*model_, 0})
+        .multiply(call, {{}, true, true});
+  } else {
+    packing_.backend->multiply(call);
+  }
 
   cuda::copy_to_host(0, y_bytes.data(), device_y.get(), std::ssize(y_bytes));
   std::copy_n(&y_bytes[y_start], y.bytes(), y.mutable_data());

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <optional>
 #include <vector>
 
 #include "cuda/linear/backend.hpp"
@@ -30,6 +31,9 @@ class GpuLayer {
  public:
   explicit GpuLayer(const Weight& weight, const LayerOptions& options = {});
 
+  // From now on, calls run the kernels and schedules that this model of GPU would get.
+  void schedule_for(const cuda::Device& model) { model_ = model; }
+
   // Fails the test if anything around y is written.
   Tensor operator()(const Tensor& x, const Placement& placement = {}) const;
   std::string explain(const Tensor& x) const;
@@ -38,6 +42,7 @@ class GpuLayer {
   GpuPacking packing_;
   Tensor bias_;
   cuda::DeviceMemory packed_;
+  std::optional<cuda::Device> model_;
 };
 
 // For fp16 and bf16, and each number of rows.

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <random>
 
 #include "cuda/linear/routing.hpp"
@@ -16,7 +17,10 @@ void expect_sound(const Problem& problem, const ScheduleTable& table, int rows) 
   const KernelShape& shape = choice.schedule.shape;
   SCOPED_TRACE(describe(shape));
   ASSERT_EQ(table.shapes().at(choice.shape), shape);
-  EXPECT_EQ(shape.on_hopper(), problem.device.capability == 90);
+  const Device& gpu = problem.device;
+  EXPECT_EQ(shape.on_hopper(),
+            gpu.has_wgmma() || (gpu.has_tma() && rows <= 32 && !problem.batch_invariant));
+  EXPECT_TRUE(shape.engine != Engine::kWarpgroups || gpu.has_wgmma());
   EXPECT_LE(SharedLayout(shape, problem.format.largest_record()).bytes,
             problem.device.shared_memory);
   EXPECT_LE(shape.threads(), 1024);
@@ -39,7 +43,7 @@ TEST(ScheduleTable, CoversAnyLayerWithAFewKernelsThatFit) {
   for (int trial = 0; trial < 120; ++trial) {
     const Weight like =
         testing::random_weight({256, 16, 1 + trial % 8, 16 << trial % 4, trial % 3 == 0});
-    const char* arch = trial % 5 == 0 ? "sm_86" : trial % 5 == 1 ? "sm_80" : "sm_90a";
+    const char* arch = std::array{"sm_86", "sm_80", "sm_90a", "sm_120", "sm_90a"}[trial % 5];
     Problem problem = testing::problem_like(like, spread_up_to(16), spread_up_to(18), arch);
     SCOPED_TRACE(::testing::Message()
                  << arch << ": " << problem.blocks << " blocks, " << problem.strips << " strips");

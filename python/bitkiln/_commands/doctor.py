@@ -14,6 +14,7 @@ from bitkiln.jit._bridge import ask
 # The oldest release that works, and the first major version that does not, if one is known.
 _RELEASES = {"torch": ((2, 10), None), "transformers": ((5, 17), 6)}
 _TOLERANCE = 2e-3  # for float16
+_ROWS_OF_EACH_ENGINE = (1, 16, 64, 1024)
 _OLDEST_GPU = 80
 _OLDEST_WITH_FP8 = 89
 
@@ -88,12 +89,17 @@ def _try_a_layer(device: str) -> str:
 
     generator = torch.Generator().manual_seed(0)
     layer = bitkiln.Linear.from_float(torch.randn(256, 512, generator=generator)).to(device)
-    x = torch.randn(4, 512, generator=generator).half().to(device)
-    expected = x.double() @ layer.dequantize().double().T
-    error = float((layer(x) - expected).abs().max() / expected.abs().max())
-    if not error <= _TOLERANCE:
-        raise bitkiln.Error(f"a test layer is wrong by {error:.2g} of its largest output")
-    return f"a test layer gives the right result ({layer.explain(len(x), x.dtype)})"
+    dense, kernels = layer.dequantize().double(), []
+    for rows in _ROWS_OF_EACH_ENGINE:
+        x = torch.randn(rows, 512, generator=generator).half().to(device)
+        expected, kernel = x.double() @ dense.T, layer.explain(rows, x.dtype)
+        error = float((layer(x) - expected).abs().max() / expected.abs().max())
+        if not error <= _TOLERANCE:
+            raise bitkiln.Error(
+                f"a test layer is wrong by {error:.2g} of its largest output ({kernel})"
+            )
+        kernels.append(re.split("[,;]", kernel)[0])
+    return f"a test layer gives the right result ({', '.join(dict.fromkeys(kernels))})"
 
 
 def _check_gpu(report: _Report, index: int) -> None:

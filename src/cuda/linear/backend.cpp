@@ -89,19 +89,22 @@ class CudaBackend final : public Backend {
     }
     Problem problem = problem_of(blueprint_, matrix_, activation_type(dtype), device, portable);
     problem.batch_invariant = options_.batch_invariant;
-    problem.rounds_activations = options_.activations != Activations::kExact;
+    problem.rounds_activations =
+        options_.activations == Activations::kInt8 ||
+        (options_.activations == Activations::kFp8 && device.has_fast_fp8());
     return std::make_unique<LaunchSequence>(blueprint_, matrix_, problem);
   }
 
   const LaunchSequence& sequence_for(DType dtype, const Target& target) const {
-    if (target.index != Target::kAbsent) return sequence_for(dtype, target.index, target.portable);
+    if (target.index != Target::kAbsent && target.device == device(target.index))
+      return sequence_for(dtype, target.index, target.portable);
     const std::scoped_lock lock(scheduling_);
     const Device& gpu = target.device;
     std::unique_ptr<LaunchSequence>& sequence =
-        absent_sequences_[{gpu.capability, gpu.multiprocessors, dtype, target.portable}];
+        other_models_[{target.index, gpu.capability, gpu.multiprocessors, dtype, target.portable}];
     if (sequence == nullptr) {
       sequence = sequence_on(gpu, dtype, target.portable);
-      sequence->bind(Target::kAbsent);
+      sequence->bind(target.index);
     }
     return *sequence;
   }
@@ -127,15 +130,15 @@ class CudaBackend final : public Backend {
   PackedMatrix matrix_;
   mutable std::mutex scheduling_;
   mutable std::vector<std::unique_ptr<LaunchSequence>> owned_sequences_;
-  mutable std::map<std::tuple<int, int, DType, bool>, std::unique_ptr<LaunchSequence>>
-      absent_sequences_;
+  mutable std::map<std::tuple<int, int, int, DType, bool>, std::unique_ptr<LaunchSequence>>
+      other_models_;
   mutable std::array<std::array<std::atomic<const LaunchSequence*>, 4>, kMaxDevices> sequences_{};
 };
 
 }  // namespace
 
 bool kernels_overlap_on(int index) {
-  return kernels_may_overlap() && !portable_is_forced() && device(index).capability == 90;
+  return kernels_may_overlap() && !portable_is_forced() && device(index).has_tma();
 }
 
 Target target_for(int index) {

@@ -28,7 +28,7 @@ bool kernels_overlap_on(int index);
 struct Target {
   static constexpr int kAbsent = -1;
 
-  Device device;
+  Device device;        // that kernels are chosen for; a test may name a lesser one than `index` is
   int index = kAbsent;  // kernels for an absent GPU can be listed, but not launched
   bool portable = false;
   bool overlaps = false;

@@ -57,7 +57,7 @@ Problem problem_of(const Blueprint& blueprint, const PackedMatrix& matrix, Real 
           matrix.strips(),
           static_cast<int>(matrix.format().slots() / kBlockSlots),
           device,
-          portable || device.capability != 90};
+          portable || !device.has_tma()};
 }
 
 MultiplyArguments weight_arguments(const Blueprint& blueprint, const PackedMatrix& matrix,

@@ -33,15 +33,13 @@ double expected_tiles(double mean_rows, int height) {
 
 // The widest tile of this height that fits.
 KernelShape routed_shape(const Problem& problem, int height) {
-  const bool wgmma = !problem.portable && (height > 16 || problem.batch_invariant);
-  KernelShape shape{.engine = wgmma              ? Engine::kWarpgroups
-                              : problem.portable ? Engine::kPortable
-                                                 : Engine::kWarps,
+  const bool is_short = height <= 16 && problem.has_short_engine();
+  KernelShape shape{.engine = is_short ? Engine::kWarps : problem.tall_engine(),
                     .rows = height,
                     .routed = true,
                     .byte_operands = problem.takes_bytes(height)};
   shape.scaling = scaling_for(problem, shape);
-  const int wide = height <= 32 && !problem.portable ? 1 : 2;
+  const int wide = height <= 32 && shape.on_hopper() ? 1 : 2;
   for (const auto& [warp_strips, warps] : {std::pair{wide, 16 / wide}, {1, 12}, {1, 8}, {1, 4}}) {
     shape.warp_strips = warp_strips;
     shape.slice_warps = warps;
@@ -57,7 +55,8 @@ KernelShape routed_shape(const Problem& problem, int height) {
 
 RoutedScheduleTable::RoutedScheduleTable(Problem problem) : problem_(std::move(problem)) {
   for (const int height : {8, 16, 32, 64, 96, 128}) {
-    if (height <= 64 || !problem_.portable) shapes_.push_back(routed_shape(problem_, height));
+    if (height <= 64 || problem_.tall_engine() == Engine::kWarpgroups)
+      shapes_.push_back(routed_shape(problem_, height));
   }
 }
 

@@ -81,7 +81,7 @@ void launch(Launcher& launcher, const ops::Attend& op) {
   launcher.launch("append", constants,
                   {.blocks_x = static_cast<int>(step.rows()), .threads = kAppendWarps * kLanes},
                   &arguments);
-  const bool wgmma = launcher.target.device.capability == 90 && !launcher.target.portable;
+  const bool wgmma = launcher.target.device.has_wgmma() && !launcher.target.portable;
   launcher.launch(wgmma ? "attend_prompt_wgmma" : "attend_prompt", constants,
                   {static_cast<int>(step.sequences.batch * op.settings.heads),
                    checked_grid_rows(ceil_div(step.tokens, shape.block_queries())),

@@ -18,6 +18,14 @@ struct Device {
 
   // What kernels are compiled for: "sm_90a", "sm_86".
   std::string arch() const;
+
+  // TMA, clusters and PDL came with Hopper, and later GPUs keep them.
+  bool has_tma() const { return capability >= 90; }
+  bool has_wgmma() const { return capability == 90; }
+  // Data-centre Blackwell emulates these forms of mma.sync with 16-bit ones.
+  bool has_fast_fp8() const { return capability == 89 || capability == 90 || capability >= 120; }
+
+  bool operator==(const Device&) const = default;
 };
 
 // Why no GPU can be used (no driver, no device), or an empty string if one can.

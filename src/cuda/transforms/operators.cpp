@@ -33,7 +33,7 @@ const Device& supported_device(int index) {
 
 // The kernels read nothing until the previous one has ended, so they may always start before it.
 LaunchOrder order_in(const Context& context) {
-  const bool overlaps = device(context.device).capability == 90 && kernels_may_overlap();
+  const bool overlaps = device(context.device).has_tma() && kernels_may_overlap();
   return {context.stream, overlaps, overlaps};
 }
 

@@ -23,7 +23,7 @@ BITKILN_INLINE bool is_own(int bucket) { return (bucket & (gridDim.x - 1)) == bl
 // Loads several ids before it uses one.
 template <class Body>
 BITKILN_INLINE void for_each_route(const RouteArguments& call, Body body) {
-  constexpr int kAtOnce = 16;
+  constexpr int kAtOnce = __CUDA_ARCH__ >= 900 ? 16 : 8;  // 16 spill on sm_80
   BITKILN_ROLLED
   for (int first = threadIdx.x; first < call.routes; first += kAtOnce * blockDim.x) {
     i64 ids[kAtOnce];

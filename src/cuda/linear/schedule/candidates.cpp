@@ -73,7 +73,8 @@ class Candidates {
     std::vector<int> sizes{pieces(problem_.strips, waves * places * shape.warp_strips)};
     const bool is_dense = problem_.format.segments.front().dense();  // few of its strips fit a ring
     for (const int usual : {1, 2, 4, 8, 12}) {
-      if (usual < sizes.front() && (problem_.portable || waves > 1 || is_dense))
+      if (usual < sizes.front() &&
+          (problem_.tall_engine() == Engine::kPortable || waves > 1 || is_dense))
         sizes.push_back(usual);
     }
     for (const int slice_warps : sizes) {
@@ -142,12 +143,13 @@ Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
 
 std::vector<Schedule> candidate_schedules(const Problem& problem, int rows) {
   Candidates candidates(problem, rows);
-  if (problem.portable) {
-    candidates.add_for_warps(Engine::kPortable);
-  } else {
-    if (rows <= 32 && !problem.batch_invariant) candidates.add_for_warps(Engine::kWarps);
-    if (rows > 16 || problem.batch_invariant) candidates.add_for_warpgroups();
+  const bool is_short = rows <= 32 && problem.has_short_engine();
+  if (is_short) candidates.add_for_warps(Engine::kWarps);
+  if (problem.tall_engine() == Engine::kWarpgroups) {
+    if (rows > 16 || !is_short) candidates.add_for_warpgroups();
     candidates.add_tall_tile();
+  } else if (candidates.schedules.empty()) {
+    candidates.add_for_warps(Engine::kPortable);
   }
   return std::move(candidates.schedules);
 }

@@ -17,6 +17,13 @@ struct Problem {
   bool batch_invariant = false;
   bool rounds_activations = false;
 
+  // The engine for tiles that are too tall for Engine::kWarps.
+  Engine tall_engine() const {
+    return !portable && device.has_wgmma() ? Engine::kWarpgroups : Engine::kPortable;
+  }
+  // Engine::kWarps adds in another order than the tall one, so it cannot be batch-invariant.
+  bool has_short_engine() const { return !portable && !batch_invariant; }
+
   // Few rows wait for memory, so rounding them would only add a kernel.
   bool takes_bytes(int rows) const { return rounds_activations && (rows > 32 || batch_invariant); }
 };
