@@ -9,7 +9,7 @@
 #include "formats/checkpoint.hpp"
 #include "formats/config/pattern.hpp"
 #include "formats/config/rules.hpp"
-#include "formats/readers/module.hpp"
+#include "formats/readers/readers.hpp"
 #include "formats/tensor_names.hpp"
 
 // Which of a checkpoint's tensors make up which quantized module.

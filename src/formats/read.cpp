@@ -5,37 +5,12 @@
 
 #include "formats/config/rules.hpp"
 #include "formats/read_shard.hpp"
-#include "formats/readers/module.hpp"
+#include "formats/readers/readers.hpp"
 #include "formats/shuffle.hpp"
 #include "formats/tensor_names.hpp"
 
 namespace bitkiln {
 namespace {
-
-const Reader& reader_for(const Module& module) {
-  const Settings& settings = module.settings;
-  const std::string& method = settings.method;
-  if (settings.skipped) {
-    refuse("the config leaves this module unquantized, so it does not say how to read it");
-  }
-  // Older EXL2 checkpoints have no config, and neither EXL format needs one.
-  if (method == "exl2" || (!settings.names_method && module.has("q_weight"))) return kExl2Reader;
-  if (method == "exl3" || (!settings.names_method && module.has("trellis"))) return kExl3Reader;
-  if (method == "paroquant") return kParoQuantReader;
-  if (module.has("pairs") && module.has("theta")) {
-    refuse("pairs and theta belong to paroquant, but the config's method is {}", method);
-  }
-  if (method == "gptq") return kGptqReader;
-  if (method == "awq" && settings.format == "gemm") return kAwqGemmReader;
-  if (method == "awq") return settings.format == "gemv" ? kAwqGemvReader : kAwqGemvFastReader;
-  if (method == "compressed-tensors") return kCompressedTensorsReader;
-  if (method == "qqq") return kQqqReader;
-  if (settings.format == "nvfp4") return kNvfp4Reader;
-  // DeepSeek's FP8 checkpoints have their experts in MXFP4.
-  const bool mxfp4 =
-      method == "mxfp4" || (method == "fp8" && has_type(module.outline("weight"), kFloat4Types));
-  return mxfp4 ? kMxfp4Reader : kFp8Reader;
-}
 
 int64_t true_size(const Reader& reader, std::string_view what, int64_t stored, int64_t stated) {
   if (stated == 0 || stated == stored) return stored;
@@ -44,10 +19,6 @@ int64_t true_size(const Reader& reader, std::string_view what, int64_t stored, i
     refuse("the tensors have {} {}, but the layer has {}", stored, what, stated);
   }
   return stated;
-}
-
-bool is_for_every_format(std::string_view name) {
-  return name == "bias" || name == kInputDivisors || is_activation_scale(name);
 }
 
 // GPTQModel gives its AWQ layers a g_idx, which says nothing new. check_group_index() makes sure.
@@ -159,26 +130,6 @@ auto naming_module(std::string_view name, const Step& step) {
 }
 
 }  // namespace
-
-bool marks_quantized_module(std::string_view name, const Tensor& outline) {
-  if (name == "weight") {
-    return outline.shape().size() == 2 &&
-           (has_type(outline, kFloat8Types) || has_type(outline, kFloat4Types));
-  }
-  // More than one for each format, so that a module that has lost a tensor is still noticed.
-  return is_one_of(name, {"qweight", "qzeros", "scaled_zeros", "q_weight", "q_invperm", "trellis",
-                          "suh", "s_channel", "s_group", "weight_packed", "weight_shape",
-                          "weight_blocks", "weight_scales", "weight_scale", "weight_scale_inv"});
-}
-
-bool is_read_by_any_reader(std::string_view name) {
-  const auto readers = {&kGptqReader,        &kAwqGemmReader,   &kAwqGemvReader,
-                        &kAwqGemvFastReader, &kParoQuantReader, &kCompressedTensorsReader,
-                        &kExl2Reader,        &kExl3Reader,      &kQqqReader,
-                        &kFp8Reader,         &kNvfp4Reader,     &kMxfp4Reader};
-  const auto reads_it = [&](const Reader* reader) { return is_one_of(name, reader->tensors); };
-  return is_for_every_format(name) || std::ranges::any_of(readers, reads_it);
-}
 
 ModuleSummary summarize_module(const Module& module, std::string_view name) {
   return naming_module(name, [&] {

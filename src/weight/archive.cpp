@@ -2,66 +2,77 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <concepts>
 #include <cstring>
 #include <string_view>
 #include <vector>
 
 #include "base/arithmetic.hpp"
 #include "base/error.hpp"
+#include "weight/fields.hpp"
 
 // An archive is the magic, its version, then the numbers and tensors in the order of
-// for_each_field(). A number is a little-endian int64. A tensor is its type's place in kTypes (-1,
-// and no more, if it is absent), its rank, its shape, and its bytes, padded with zeros to a
-// multiple of 8.
+// for_each_field(). A number is a little-endian int64, which for a float holds its bits. A tensor
+// is its type's place in kTypes (-1, and no more, if it is absent), its rank, its shape, and its
+// bytes, padded with zeros to a multiple of 8.
 namespace bitkiln {
 namespace {
 
 constexpr std::string_view kMagic = "bitkilnW";
-constexpr int64_t kVersion = 2;
+constexpr int64_t kVersion = 3;
 
 // An enumerator is stored as its place in one of these lists, which may only grow at the end.
-constexpr std::array kTypes{DType::kU8,   DType::kI16, DType::kU32,  DType::kI32, DType::kF16,
-                            DType::kBF16, DType::kF32, DType::kE4M3, DType::kE8M0};
+constexpr std::array kTypes{DType::kU8,   DType::kI16, DType::kU32,  DType::kI32,  DType::kF16,
+                            DType::kBF16, DType::kF32, DType::kE4M3, DType::kE8M0, DType::kI8};
 constexpr std::array kElements{Element::kInteger,      Element::kE4M3,       Element::kE5M2,
                                Element::kE4M3Fnuz,     Element::kE5M2Fnuz,   Element::kE2M1,
-                               Element::kTrellis3Inst, Element::kTrellisMcg, Element::kTrellisMul1};
+                               Element::kTrellis3Inst, Element::kTrellisMcg, Element::kTrellisMul1,
+                               Element::kTable};
 constexpr std::array kRoundings{Rounding::kNone, Rounding::kHalf, Rounding::kInt8};
+constexpr std::array kEncodings{ScaleEncoding::kNumber, ScaleEncoding::kSquared,
+                                ScaleEncoding::kUint4};
+
+template <class Member, class Coder>
+void code_member(Member& member, Coder& coder) {
+  using Type = std::remove_const_t<Member>;
+  if constexpr (std::same_as<Type, Tensor>) {
+    coder.tensor(member);
+  } else if constexpr (std::same_as<Type, Element>) {
+    coder.choice(member, kElements);
+  } else if constexpr (std::same_as<Type, Rounding>) {
+    coder.choice(member, kRoundings);
+  } else if constexpr (std::same_as<Type, ScaleEncoding>) {
+    coder.choice(member, kEncodings);
+  } else if constexpr (std::same_as<Type, CodeTable>) {
+    for (auto& value : member) coder.real(value);
+  } else if constexpr (std::same_as<Type, std::vector<CodeRun>>) {
+    coder.length(member);
+    for (auto& run : member) {
+      coder.number(run.columns);
+      coder.number(run.bits);
+      coder.number(run.zero_point);
+    }
+  } else {
+    coder.number(member);
+  }
+}
 
 template <class AnyWeight, class Coder>
-void for_each_field(AnyWeight& weight, Coder& coder) {
-  coder.number(weight.in_features);
-  coder.number(weight.out_features);
-  coder.choice(weight.codes.element, kElements);
-  coder.number(weight.codes.channels);
-  coder.length(weight.codes.runs);
-  for (auto& run : weight.codes.runs) {
-    coder.number(run.columns);
-    coder.number(run.bits);
-    coder.number(run.zero_point);
+void code_fields(AnyWeight& weight, Coder& coder) {
+  for_each_field(
+      [&](const Field& field, auto& member) {
+        if (field.version <= coder.version()) code_member(member, coder);
+      },
+      weight);
+}
+
+// Before version 3, a scale's type told its encoding.
+void infer_encodings(Weight& weight) {
+  for (const auto member : kScaleTables) {
+    ScaleTable& table = weight.*member;
+    if (table && table.values.dtype() == DType::kU8) table.encoding = ScaleEncoding::kSquared;
   }
-  coder.tensor(weight.codes.words);
-  coder.number(weight.groups);
-  coder.tensor(weight.group_of);
-  coder.tensor(weight.zero_points);
-  for (auto* table : {&weight.scale, &weight.outer_scale, &weight.final_scale}) {
-    coder.tensor(table->values);
-    coder.number(table->channel_block);
-    coder.number(table->divides);
-  }
-  coder.choice(weight.rounding, kRoundings);
-  for (auto* hadamard : {&weight.before.hadamard, &weight.after.hadamard}) {
-    coder.number(hadamard->block);
-    coder.number(hadamard->outer);
-  }
-  coder.tensor(weight.before.scales);
-  coder.number(weight.before.rotations.group);
-  coder.tensor(weight.before.rotations.pairs);
-  coder.tensor(weight.before.rotations.angles);
-  coder.tensor(weight.before.permutation);
-  coder.number(weight.before.rounds_to_int8);
-  coder.tensor(weight.after.scales);
-  coder.tensor(weight.bias);
-  if (coder.version() >= 2) coder.number(weight.thinned);
 }
 
 // With no destination, it only measures.
@@ -75,6 +86,7 @@ class Encoder {
   static int64_t version() { return kVersion; }
 
   void number(int64_t value) { append(&value, sizeof value); }
+  void real(float value) { number(std::bit_cast<uint32_t>(value)); }
 
   template <class T, size_t kCount>
   void choice(T value, const std::array<T, kCount>& choices) {
@@ -131,6 +143,12 @@ class Decoder {
     value = choices[next_within(0, kCount - 1)];
   }
 
+  void real(float& value) {
+    uint32_t bits = 0;
+    number(bits);
+    value = std::bit_cast<float>(bits);
+  }
+
   void length(std::vector<CodeRun>& runs) { runs.resize(next_within(0, 64)); }
 
   void tensor(Tensor& tensor) {
@@ -182,10 +200,10 @@ class Decoder {
 
 Tensor archive(const Weight& weight) {
   Encoder measurer(nullptr);
-  for_each_field(weight, measurer);
+  code_fields(weight, measurer);
   Tensor bytes = Tensor::zeros(DType::kU8, {measurer.size()});
   Encoder encoder(bytes.mutable_data());
-  for_each_field(weight, encoder);
+  code_fields(weight, encoder);
   return bytes;
 }
 
@@ -193,7 +211,8 @@ Weight unarchive(std::span<const std::byte> bytes) {
   try {
     Decoder decoder(bytes);
     Weight weight;
-    for_each_field(weight, decoder);
+    code_fields(weight, decoder);
+    if (decoder.version() < 3) infer_encodings(weight);
     decoder.finish();
     validate(weight);
     return weight;

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/error.hpp"
+#include "weight/fields.hpp"
 #include "weight/weight_ops.hpp"
 
 namespace bitkiln {
@@ -17,6 +18,11 @@ std::string describe_codes(const Codes& codes) {
   std::string runs;
   for (const CodeRun& run : codes.runs) runs += text("{} of {} bits, ", run.columns, run.bits);
   return runs + std::string(name_of(codes.element));
+}
+
+// EXL2's group maxima are one row for all channels, and kernels need them so.
+bool is_one_row_of_groups(const ScaleTable& table) {
+  return table.varies_by_group() && table.values.dim(0) == 1 && table.group_block == 1;
 }
 
 // Empty if the two can share a matrix.
@@ -40,13 +46,20 @@ std::string difference(const Weight& part, const Weight& first) {
   if (part.rounding != first.rounding) return "rounds its weights otherwise";
   if (part.scale.divides != first.scale.divides) return "applies its scales otherwise";
   if (part.outer_scale.values != first.outer_scale.values &&
-      (part.outer_scale.varies_by_group() || first.outer_scale.varies_by_group())) {
+      (is_one_row_of_groups(part.outer_scale) || is_one_row_of_groups(first.outer_scale))) {
     return "has other scales for its groups";
   }
   if (part.codes.runs.size() > 1 && part.codes.runs != first.codes.runs) {
     return "has other zero points for its widths";
   }
-  return {};
+  if (bool{part.offset} != bool{first.offset}) return "differs in having offsets";
+  std::string other;
+  for_each_field(
+      [&](const Field& field, const auto& own, const auto& firsts) {
+        if (field.is_shared && own != firsts) other = text("differs in its {}", field.name);
+      },
+      part, first);
+  return other;
 }
 
 // Joins along the first axis. Floats of different types become float32.
@@ -71,23 +84,27 @@ Tensor stack(const Parts& parts, const Pick& pick) {
   return stacked(std::move(pieces));
 }
 
-// The table with a row to each `block` channels and `width` columns, in its own type or in float32.
-Tensor spread(const ScaleTable& table, int64_t channels, int64_t block, int64_t width,
+// The table with the blocks of `joined` and `width` columns, in its own type or in float32.
+Tensor spread(const ScaleTable& table, int64_t channels, const ScaleTable& joined, int64_t width,
               bool keeps_type) {
+  const int64_t block = joined.channel_block;
   const Shape shape{ceil_div(channels, block), width};
-  if (keeps_type && table.values.shape() == shape && table.channel_block == block)
+  if (keeps_type && table.values.shape() == shape && table.channel_block == block &&
+      table.group_block == joined.group_block) {
     return table.values;
+  }
   Tensor values = Tensor::zeros(keeps_type ? table.values.dtype() : DType::kF32, shape);
   const int64_t size = size_of(values.dtype());
   for (int64_t row = 0; row < shape[0]; ++row) {
-    for (int64_t group = 0; group < width; ++group) {
+    for (int64_t column = 0; column < width; ++column) {
+      const int64_t group = column * joined.group_block;
       if (keeps_type) {
-        const int64_t entry = row * block / table.channel_block * table.values.dim(1) +
-                              (table.varies_by_group() ? group : 0);
-        std::memcpy(values.mutable_data() + (row * width + group) * size,
+        const int64_t entry =
+            row * block / table.channel_block * table.values.dim(1) + table.column_of(group);
+        std::memcpy(values.mutable_data() + (row * width + column) * size,
                     table.values.data() + entry * size, size);
       } else {
-        values.mutable_data<float>()[row * width + group] = table.at(row * block, group);
+        values.mutable_data<float>()[row * width + column] = table.at(row * block, group);
       }
     }
   }
@@ -101,26 +118,32 @@ ScaleTable join_tables(const Parts& parts, ScaleTable Weight::*member, int64_t c
   bool keeps_type = true;
   bool one_row = true;
   int64_t block = 0;
-  int64_t width = 1;
+  int64_t group_block = 0;
   for (const Weight& part : parts) {
     const ScaleTable& table = part.*member;
     if (table && table.divides != model.divides) {
       fail("cannot concatenate the layers: one multiplies by a scale that another divides by");
     }
-    keeps_type = keeps_type && table && table.values.dtype() == model.values.dtype();
+    keeps_type = keeps_type && table && table.values.dtype() == model.values.dtype() &&
+                 table.encoding == model.encoding;
     // Single scales stay apart even if they are equal, or the layout would depend on chance.
-    one_row = one_row && table.varies_by_group() && table.values.dim(0) == 1 &&
-              member == &Weight::outer_scale && table.values == model.values;
-    if (table.varies_by_group()) width = part.groups;
+    one_row = one_row && is_one_row_of_groups(table) && member == &Weight::outer_scale &&
+              table.values == model.values;
+    if (table.varies_by_group()) group_block = std::gcd(group_block, table.group_block);
     if (table && table.values.dim(0) > 1) block = std::gcd(block, table.channel_block);
     // Only the last part may end inside a block.
     if (&part != &parts.back()) block = std::gcd(block, part.codes.channels);
   }
-  if (one_row) return {model.values, channels, model.divides};
-  const Tensor values = stack(parts, [&](const Weight& part) {
-    return spread(part.*member, part.codes.channels, block, width, keeps_type);
+  ScaleTable joined = model;
+  joined.channel_block = one_row ? channels : block;
+  if (one_row) return joined;
+  if (group_block != 0) joined.group_block = group_block;
+  if (!keeps_type) joined.encoding = ScaleEncoding::kNumber;
+  const int64_t width = group_block == 0 ? 1 : ceil_div(parts.front().groups, group_block);
+  joined.values = stack(parts, [&](const Weight& part) {
+    return spread(part.*member, part.codes.channels, joined, width, keeps_type);
   });
-  return {values, block, model.divides};
+  return joined;
 }
 
 Tensor zero_point_table(const Weight& weight) {
@@ -160,6 +183,7 @@ Tensor join_biases(const Parts& parts) {
 
 Weight generalized(Weight weight, const Weight& other) {
   if (describe_codes(weight.codes) != describe_codes(other.codes)) return weight;
+  if (bool{weight.offset} != bool{other.offset}) return weight;
   if (other.zero_points || weight.codes.runs != other.codes.runs) {
     weight.zero_points = zero_point_table(weight);
     for (CodeRun& run : weight.codes.runs) run.zero_point = 0;
@@ -171,7 +195,7 @@ Weight generalized(Weight weight, const Weight& other) {
   weight.thinned = weight.thinned || other.thinned;
   Tensor& scales = weight.scale.values;
   if (scales && other.scale && scales.dtype() != other.scale.values.dtype() &&
-      scales.dtype() != DType::kU8) {
+      weight.scale.encoding == ScaleEncoding::kNumber) {
     scales = scales.to_float();
   }
   return weight;
@@ -205,7 +229,7 @@ Weight concat(std::span<const Weight> parts) {
   }
   joined.codes.words = stack(unpadded, [](const Weight& part) { return part.codes.words; });
   join_zero_points(unpadded, joined);
-  for (const auto member : {&Weight::scale, &Weight::outer_scale, &Weight::final_scale}) {
+  for (const auto member : kScaleTables) {
     joined.*member = join_tables(unpadded, member, joined.codes.channels);
   }
   if (joined.after.scales) {

@@ -1,24 +1,78 @@
 #pragma once
 
-// GPU kernels include this file too, so it includes nothing.
+// The kinds of codes and of scales. GPU kernels include this file too, so it includes nothing.
+//
+// No switch on these enums has a default, so the compiler lists what a new enumerator needs.
 namespace bitkiln {
 
 // What a code means.
 enum class Element : unsigned char {
-  kInteger,  // unsigned, 1 to 8 bits
+  kInteger,  // unsigned
   kE4M3,
   kE5M2,
   kE4M3Fnuz,
   kE5M2Fnuz,
   kE2M1,
-  kTrellis3Inst,  // EXL3's three codebooks, 1 to 8 bits
+  kTrellis3Inst,  // EXL3's three codebooks
   kTrellisMcg,
   kTrellisMul1,
+  kTable,  // an index into Codes::table
 };
 
-constexpr bool is_trellis(Element element) { return element >= Element::kTrellis3Inst; }
+// The elements of a family share a packed layout and a decoder in each backend.
+enum class Family : unsigned char { kInteger, kMinifloat, kTrellis, kTable };
 
-// How a Matrix stores the scale of a unit.
+// Which codes of a minifloat are NaN.
+enum class NanCodes : unsigned char {
+  kNone,
+  kTopExponent,  // as in IEEE 754, beside the infinities
+  kAllOnes,      // with either sign
+  kNegativeZero,
+};
+
+struct CodeTraits {
+  const char* name = nullptr;
+  Family family = Family::kInteger;
+  int bits = 0;  // 0 for any width from 1 to 8
+
+  // Of a minifloat.
+  int exponent_bits = 0;
+  int bias = 0;
+  NanCodes nans = NanCodes::kNone;
+};
+
+constexpr CodeTraits traits_of(Element element) {
+  switch (element) {
+    case Element::kInteger:
+      return {"integer", Family::kInteger};
+    case Element::kE4M3:
+      return {"e4m3", Family::kMinifloat, 8, 4, 7, NanCodes::kAllOnes};
+    case Element::kE5M2:
+      return {"e5m2", Family::kMinifloat, 8, 5, 15, NanCodes::kTopExponent};
+    case Element::kE4M3Fnuz:
+      return {"e4m3fnuz", Family::kMinifloat, 8, 4, 8, NanCodes::kNegativeZero};
+    case Element::kE5M2Fnuz:
+      return {"e5m2fnuz", Family::kMinifloat, 8, 5, 16, NanCodes::kNegativeZero};
+    case Element::kE2M1:
+      return {"e2m1", Family::kMinifloat, 4, 2, 1};
+    case Element::kTrellis3Inst:
+      return {"trellis-3inst", Family::kTrellis};
+    case Element::kTrellisMcg:
+      return {"trellis-mcg", Family::kTrellis};
+    case Element::kTrellisMul1:
+      return {"trellis-mul1", Family::kTrellis};
+    case Element::kTable:
+      return {"table", Family::kTable, 4};
+  }
+  return {};
+}
+
+constexpr Family family_of(Element element) { return traits_of(element).family; }
+constexpr bool is_trellis(Element element) { return family_of(element) == Family::kTrellis; }
+
+constexpr int kTableEntries = 16;
+
+// How a Matrix stores the scale of a unit, and its offset if it has one.
 enum class ScaleKind : unsigned char {
   kNone,
   kF16,
@@ -27,6 +81,34 @@ enum class ScaleKind : unsigned char {
   kE4M3,
   kE8M0,
   kSquared,  // a byte v below 16: the scale is f16((v + 1)² · unit_factors[u])
+  // A small integer, times an fp16 factor that each channel has for each block of slots.
+  kBlockInt8,
+  kBlockUint4,
 };
+
+constexpr bool has_block_factors(ScaleKind kind) {
+  return kind == ScaleKind::kBlockInt8 || kind == ScaleKind::kBlockUint4;
+}
+
+// Of one entry, once it is packed.
+constexpr int bits_of(ScaleKind kind) {
+  switch (kind) {
+    case ScaleKind::kNone:
+      return 0;
+    case ScaleKind::kSquared:
+    case ScaleKind::kBlockUint4:
+      return 4;
+    case ScaleKind::kE4M3:
+    case ScaleKind::kE8M0:
+    case ScaleKind::kBlockInt8:
+      return 8;
+    case ScaleKind::kF16:
+    case ScaleKind::kBF16:
+      return 16;
+    case ScaleKind::kF32:
+      return 32;
+  }
+  return 0;
+}
 
 }  // namespace bitkiln

@@ -12,12 +12,22 @@ namespace bitkiln {
 namespace {
 
 CodeValues values_of(const Weight& weight, const CodeRun& run) {
-  const Element element = weight.codes.element;
-  const int zero_point = weight.zero_points ? 0 : run.zero_point;
+  const Codes& codes = weight.codes;
   CodeValues values{};
   for (int code = 0; code < 1 << run.bits; ++code) {
-    values[code] = element == Element::kInteger ? static_cast<float>(code - zero_point)
-                                                : minifloat_to_float(minifloat_type(element), code);
+    switch (family_of(codes.element)) {
+      case Family::kInteger:
+        values[code] = static_cast<float>(code - (weight.zero_points ? 0 : run.zero_point));
+        break;
+      case Family::kMinifloat:
+        values[code] = minifloat_to_float(minifloat_type(codes.element), code);
+        break;
+      case Family::kTable:
+        values[code] = codes.table[code];
+        break;
+      case Family::kTrellis:  // its codes have no values of their own
+        break;
+    }
   }
   return values;
 }
@@ -39,29 +49,56 @@ const float* trellis_values(Element codebook) {
   return trellis_values<Element::kTrellis3Inst>();
 }
 
+// `values` has an entry for each group or, if the table has one column, any number of entries.
 void apply(const ScaleTable& table, int64_t channel, std::span<float> values) {
   if (!table) return;
-  const float factor = table.at(channel, 0);
-  if (table.divides) {
-    for (float& value : values) value /= factor;
+  const size_t block = table.varies_by_group() ? table.group_block : values.size();
+  for (size_t first = 0; first < values.size(); first += block) {
+    const std::span<float> part = values.subspan(first, std::min(block, values.size() - first));
+    const float factor = table.at(channel, static_cast<int64_t>(first));
+    if (table.divides) {
+      for (float& value : part) value /= factor;
+    } else {
+      for (float& value : part) value *= factor;
+    }
+  }
+}
+
+// What each byte stands for, if the table's entries are bytes.
+CodeValues byte_values_of(const ScaleTable& table) {
+  CodeValues values{};
+  if (!table || size_of(table.values.dtype()) != 1) return values;
+  std::array<uint8_t, 256> bytes{};
+  std::iota(bytes.begin(), bytes.end(), 0);
+  const ScaleTable every{.values = Tensor::view(table.values.dtype(), {1, 256}, bytes.data()),
+                         .encoding = table.encoding};
+  for (const uint8_t byte : bytes) values[byte] = every.at(0, byte);
+  return values;
+}
+
+// The table's entry for each group.
+void load_row(const ScaleTable& table, const CodeValues& byte_values, int64_t channel,
+              std::span<float> row) {
+  const int64_t first = channel / table.channel_block * std::ssize(row);
+  if (!table.varies_by_group() || table.group_block != 1) {
+    for (int64_t group = 0; group < std::ssize(row); ++group) row[group] = table.at(channel, group);
+  } else if (is_float(table.values.dtype())) {
+    load_floats(table.values, first, row);
   } else {
-    for (float& value : values) value *= factor;
+    look_up_fields(table.values.data() + first, 8, byte_values, row);
   }
 }
 
 }  // namespace
 
 RowDecoder::RowDecoder(const Weight& weight)
-    : weight_(weight), scales_(weight.groups), zero_points_(weight.groups) {
-  if (!is_trellis(weight.codes.element)) {
-    for (const CodeRun& run : weight.codes.runs) code_values_.push_back(values_of(weight, run));
-  }
-  if (weight.scale && size_of(weight.scale.values.dtype()) == 1) {
-    std::array<uint8_t, 256> bytes{};
-    std::iota(bytes.begin(), bytes.end(), 0);
-    const ScaleTable every{Tensor::view(weight.scale.values.dtype(), {1, 256}, bytes.data())};
-    for (const uint8_t byte : bytes) scale_values_[byte] = every.at(0, byte);
-  }
+    : weight_(weight),
+      scale_values_(byte_values_of(weight.scale)),
+      offset_values_(byte_values_of(weight.offset)),
+      scales_(weight.groups),
+      zero_points_(weight.groups),
+      offsets_(weight.offset ? weight.groups : 0) {
+  for (const CodeRun& run : weight.codes.runs) code_values_.push_back(values_of(weight, run));
   const int64_t columns = weight.codes.columns();
   const auto* group_of = weight.group_of.data<int32_t>();
   for (int32_t column = 0; column < columns; ++column) {
@@ -101,22 +138,17 @@ void RowDecoder::decode_trellis(int64_t channel, std::span<float> row) const {
   }
 }
 
-// Weight::group_scale() for a whole row.
+// Weight::group_scale() and group_offset() for a whole row.
 void RowDecoder::load_groups(int64_t channel) {
-  const ScaleTable& scale = weight_.scale;
   const int64_t groups = weight_.groups;
-  if (!scale.varies_by_group() || weight_.outer_scale.varies_by_group() ||
-      weight_.rounding == Rounding::kHalf) {
-    for (int64_t group = 0; group < groups; ++group)
-      scales_[group] = weight_.group_scale(channel, group);
-  } else {
-    const int64_t first = channel / scale.channel_block * groups;
-    if (is_float(scale.values.dtype())) {
-      load_floats(scale.values, first, scales_);
-    } else {
-      look_up_fields(scale.values.data() + first, 8, scale_values_, scales_);
-    }
-    apply(weight_.outer_scale, channel, scales_);
+  load_row(weight_.scale, scale_values_, channel, scales_);
+  apply(weight_.outer_scale, channel, scales_);
+  if (weight_.rounding == Rounding::kHalf) {
+    for (float& scale : scales_) scale = round_to_half(scale);
+  }
+  if (weight_.offset) {
+    load_row(weight_.offset, offset_values_, channel, offsets_);
+    apply(weight_.outer_offset, channel, offsets_);
   }
   if (weight_.zero_points) {
     std::copy_n(weight_.zero_points.data<uint8_t>() + channel * groups, groups,
@@ -146,6 +178,19 @@ void RowDecoder::apply_groups(std::span<float> row, const Apply& apply) const {
   }
 }
 
+void RowDecoder::add_offsets(std::span<float> row) const {
+  if (offsets_.empty()) return;
+  if (stretches_.empty()) {
+    const auto* group_of = weight_.group_of.data<int32_t>();
+    for (size_t i = 0; i < row.size(); ++i) row[i] += offsets_[group_of[i]];
+  }
+  int32_t column = 0;
+  for (const Stretch& stretch : stretches_) {
+    const float offset = offsets_[stretch.group];
+    for (; column < stretch.end; ++column) row[column] += offset;
+  }
+}
+
 void RowDecoder::apply_rounding(std::span<float> row) const {
   if (weight_.rounding == Rounding::kHalf) {
     for (float& value : row) value = round_to_half(value);
@@ -167,6 +212,7 @@ void RowDecoder::decode(int64_t channel, std::span<float> row) {
     } else {
       apply_groups(row, std::multiplies<float>());
     }
+    add_offsets(row);
     apply_rounding(row);
     apply(weight_.final_scale, channel, row);
   });

@@ -29,16 +29,19 @@ class RowDecoder {
   void load_groups(int64_t channel);
   template <class Apply>
   void apply_groups(std::span<float> row, const Apply& apply) const;
+  void add_offsets(std::span<float> row) const;
   void apply_rounding(std::span<float> row) const;
 
   const Weight& weight_;
   std::vector<CodeValues> code_values_;  // for each run, less its zero point
-  CodeValues scale_values_{};            // for scales of one byte
-  std::vector<Stretch> stretches_;       // none if they would be too short for vectors
+  CodeValues scale_values_;              // for scales of one byte
+  CodeValues offset_values_;
+  std::vector<Stretch> stretches_;  // none if they would be too short for vectors
 
   // Of the current channel, by group.
   std::vector<float> scales_;
   std::vector<float> zero_points_;
+  std::vector<float> offsets_;  // empty if the weight has none
 };
 
 }  // namespace bitkiln

@@ -55,14 +55,21 @@ void check_cut(const Grain& grain, int dim, int64_t start, int64_t stop, int64_t
   }
 }
 
+ScaleTable with_values(ScaleTable table, Tensor values, int64_t channel_block) {
+  table.values = std::move(values);
+  table.channel_block = channel_block;
+  return table;
+}
+
 ScaleTable channels_of(const ScaleTable& table, int64_t begin, int64_t end) {
   if (!table) return table;
   const int64_t block = table.channel_block;
   if (begin % block == 0 && table.values.dim(0) > 1) {
-    return {sliced(table.values, 0, begin / block, ceil_div(end, block)), block, table.divides};
+    return with_values(table, sliced(table.values, 0, begin / block, ceil_div(end, block)), block);
   }
   if (begin / block == (end - 1) / block) {
-    return {sliced(table.values, 0, begin / block, begin / block + 1), end - begin, table.divides};
+    return with_values(table, sliced(table.values, 0, begin / block, begin / block + 1),
+                       end - begin);
   }
   // The cut is inside a block, so the shard needs finer ones.
   const int64_t finer = std::gcd(begin, block);
@@ -73,7 +80,7 @@ ScaleTable channels_of(const ScaleTable& table, int64_t begin, int64_t end) {
     std::memcpy(values.mutable_data() + row * row_bytes,
                 table.values.data() + (begin + row * finer) / block * row_bytes, row_bytes);
   }
-  return {values, finer, table.divides};
+  return with_values(table, values, finer);
 }
 
 Weight shard_outputs(Weight weight, int64_t start, int64_t stop, int64_t end) {
@@ -82,9 +89,7 @@ Weight shard_outputs(Weight weight, int64_t start, int64_t stop, int64_t end) {
   for (Tensor* tensor : {&weight.codes.words, &weight.zero_points, &weight.after.scales}) {
     *tensor = sliced(*tensor, 0, start, end);
   }
-  for (ScaleTable* table : {&weight.scale, &weight.outer_scale, &weight.final_scale}) {
-    *table = channels_of(*table, start, end);
-  }
+  for (const auto table : kScaleTables) weight.*table = channels_of(weight.*table, start, end);
   weight.bias = sliced(weight.bias, 0, start, stop);
   return weight;
 }
@@ -123,7 +128,7 @@ void copy_bits(const uint32_t* source, Stretch stretch, uint32_t* out) {
 
 // `columns` is sorted.
 Codes columns_of(const Codes& codes, const std::vector<int32_t>& columns, const Threads& threads) {
-  Codes result{codes.element, codes.channels, {}, {}};
+  Codes result{codes.element, codes.channels, {}, {}, codes.table};
   std::vector<Stretch> stretches;
   auto column = columns.begin();
   int64_t first_column = 0;
@@ -173,6 +178,25 @@ bool has_scattered_groups(const Weight& weight) {
                                !std::is_sorted(group_of, group_of + weight.group_of.size()));
 }
 
+// Keeps the columns of the groups in `kept`, which is sorted. Each column is for `block` groups.
+// Returns the new size of a block, which is smaller if the cut is inside one.
+int64_t keep_columns(Tensor& table, int64_t block, const std::vector<int32_t>& kept) {
+  if (!table || table.dim(1) == 1) return block;
+  const bool is_range = kept.back() - kept.front() + 1 == std::ssize(kept);
+  const int64_t finer = is_range ? std::gcd(int64_t{kept.front()}, block) : 1;
+  const int64_t size = size_of(table.dtype());
+  Tensor narrower = Tensor::zeros(table.dtype(), {table.dim(0), ceil_div(std::ssize(kept), finer)});
+  std::vector<int64_t> offsets;
+  for (size_t i = 0; i < kept.size(); i += finer) offsets.push_back(kept[i] / block * size);
+  std::byte* out = narrower.mutable_data();
+  for (int64_t row = 0; row < table.dim(0); ++row) {
+    const std::byte* source = table.data() + row * table.dim(1) * size;
+    for (const int64_t offset : offsets) out = std::copy_n(source + offset, size, out);
+  }
+  table = narrower;
+  return finer;
+}
+
 // Keeps the groups that `columns` are in, and numbers them afresh. A thinned weight keeps them all,
 // so that equal cuts of a stack's experts have equal shapes.
 void keep_groups(Weight& weight, const std::vector<int32_t>& columns) {
@@ -189,18 +213,12 @@ void keep_groups(Weight& weight, const std::vector<int32_t>& columns) {
     group = static_cast<int32_t>(std::ranges::lower_bound(kept, group) - kept.begin());
   }
   weight.group_of = Tensor::of(DType::kI32, group_of);
+  if (weight.groups == std::ssize(kept)) return;
   weight.groups = std::ssize(kept);
-
-  for (Tensor* table : {&weight.zero_points, &weight.scale.values, &weight.outer_scale.values}) {
-    if (!*table || table->dim(1) == 1 || table->dim(1) == weight.groups) continue;
-    const int64_t size = size_of(table->dtype());
-    Tensor narrower = Tensor::zeros(table->dtype(), {table->dim(0), weight.groups});
-    std::byte* out = narrower.mutable_data();
-    for (int64_t row = 0; row < table->dim(0); ++row) {
-      const std::byte* source = table->data() + row * table->dim(1) * size;
-      for (const int32_t group : kept) out = std::copy_n(source + group * size, size, out);
-    }
-    *table = narrower;
+  keep_columns(weight.zero_points, 1, kept);
+  for (const auto member : kScaleTables) {
+    ScaleTable& table = weight.*member;
+    table.group_block = keep_columns(table.values, table.group_block, kept);
   }
 }
 
@@ -276,7 +294,8 @@ Weight select_outputs(const Weight& weight, std::span<const int32_t> outputs) {
   for (Tensor* tensor : {&part.codes.words, &part.zero_points, &part.after.scales, &part.bias}) {
     *tensor = gathered(*tensor, outputs);
   }
-  for (ScaleTable* table : {&part.scale, &part.outer_scale, &part.final_scale}) {
+  for (const auto member : kScaleTables) {
+    ScaleTable* table = &(part.*member);
     if (!*table) continue;
     const bool has_one_row = table->values.dim(0) == 1;
     if (!has_one_row) table->values = gathered(table->values, outputs, table->channel_block);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <initializer_list>
 #include <vector>
 
@@ -57,18 +58,20 @@ void expect_permutations(std::string_view what, const Tensor& tensor, int64_t le
 }
 
 void validate_codes(const Codes& codes) {
-  expect(codes.element <= Element::kTrellisMul1, "the kind of code is unknown");
-  const bool integer = codes.element == Element::kInteger;
+  const CodeTraits traits = traits_of(codes.element);
+  expect(traits.name != nullptr, "the kind of code is unknown");
+  const bool integer = traits.family == Family::kInteger;
+  for (const float value : codes.table) {
+    expect(std::isfinite(value), "the table of the codes' values has an entry that is not finite");
+    expect(value == 0 || traits.family == Family::kTable, "these codes take no table of values");
+  }
   expect_range("the number of channels", codes.channels, 1, kMaxFeatures);
   expect_range("the number of code widths", std::ssize(codes.runs), 1, integer ? kMaxRuns : 1);
   for (const CodeRun& run : codes.runs) {
     expect_range("the number of columns", run.columns, 1, kMaxFeatures);
     expect_range("the code width", run.bits, 1, 8);
     expect_range("the zero point", run.zero_point, 0, integer ? (1 << run.bits) - 1 : 0);
-    if (!integer && !is_trellis(codes.element)) {
-      const int bits = codes.element == Element::kE2M1 ? 4 : 8;
-      expect_range("the minifloat width", run.bits, bits, bits);
-    }
+    if (traits.bits != 0) expect_range("the code width", run.bits, traits.bits, traits.bits);
   }
   expect_range("the number of columns", codes.columns(), 1, kMaxFeatures);
   const int64_t row_words = codes.row_words();
@@ -90,12 +93,31 @@ void validate_codes(const Codes& codes) {
 void validate_scale(std::string_view what, const ScaleTable& table, int64_t channels,
                     int64_t groups) {
   expect_range(text("the channel block of {}", what), table.channel_block, 1, kMaxFeatures);
+  expect_range(text("the group block of {}", what), table.group_block, 1, kMaxFeatures);
   if (!table) return;
   const bool one_column = table.values.shape().size() == 2 && table.values.dim(1) == 1;
-  expect_tensor(what, table.values,
-                {DType::kF16, DType::kBF16, DType::kF32, DType::kE4M3, DType::kE8M0, DType::kU8},
-                {ceil_div(channels, table.channel_block), one_column ? 1 : groups});
-  if (table.values.dtype() == DType::kU8) expect_below<uint8_t>("a scale code", table.values, 16);
+  const Shape shape{ceil_div(channels, table.channel_block),
+                    one_column ? 1 : ceil_div(groups, table.group_block)};
+  if (table.encoding == ScaleEncoding::kNumber) {
+    expect_tensor(what, table.values,
+                  {DType::kF16, DType::kBF16, DType::kF32, DType::kE4M3, DType::kE8M0, DType::kI8},
+                  shape);
+  } else {
+    expect_tensor(what, table.values, {DType::kU8}, shape);
+    expect_below<uint8_t>("a scale code", table.values, 16);
+  }
+}
+
+void validate_offsets(const Weight& weight) {
+  const Codes& codes = weight.codes;
+  validate_scale("the offsets", weight.offset, codes.channels, weight.groups);
+  validate_scale("the outer offsets", weight.outer_offset, codes.channels, weight.groups);
+  expect(!weight.offset.divides && !weight.outer_offset.divides, "an offset does not divide");
+  expect(weight.offset || !weight.outer_offset, "outer offsets need offsets");
+  if (!weight.offset) return;
+  expect(codes.element == Element::kInteger && codes.runs.size() == 1 && !weight.zero_points &&
+             codes.runs.front().zero_point == 0 && weight.rounding == Rounding::kNone,
+         "only integer codes of one width, with no zero point and no rounding, have offsets");
 }
 
 void validate_groups(const Weight& weight) {
@@ -157,6 +179,7 @@ void validate(const Weight& weight) {
   expect_range("in_features", weight.in_features, 1, columns);
   expect_range("out_features", weight.out_features, 1, channels);
   validate_groups(weight);
+  validate_offsets(weight);
 
   const InputTransform& before = weight.before;
   if (before.scales) expect_tensor("the input scales", before.scales, kFloats, {columns});

@@ -1,18 +1,12 @@
 #include "weight/weight.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.hpp"
 
 namespace bitkiln {
 
-std::string_view name_of(Element element) {
-  constexpr std::array<std::string_view, 9> kNames{"integer",       "e4m3",        "e5m2",
-                                                   "e4m3fnuz",      "e5m2fnuz",    "e2m1",
-                                                   "trellis-3inst", "trellis-mcg", "trellis-mul1"};
-  return kNames.at(static_cast<size_t>(element));
-}
+std::string_view name_of(Element element) { return traits_of(element).name; }
 
 DType minifloat_type(Element element) {
   switch (element) {
@@ -26,9 +20,14 @@ DType minifloat_type(Element element) {
       return DType::kE5M2Fnuz;
     case Element::kE2M1:
       return DType::kE2M1Pair;
-    default:
-      fail("{} codes are not minifloats", name_of(element));
+    case Element::kInteger:
+    case Element::kTrellis3Inst:
+    case Element::kTrellisMcg:
+    case Element::kTrellisMul1:
+    case Element::kTable:
+      break;
   }
+  fail("{} codes are not minifloats", name_of(element));
 }
 
 int64_t Codes::columns() const {
@@ -45,9 +44,8 @@ int64_t Codes::row_words() const {
 
 float ScaleTable::at(int64_t channel, int64_t group) const {
   if (!values) return 1.0F;
-  const int64_t width = values.dim(1);
-  const float entry = values.float_at(channel / channel_block * width + (width > 1 ? group : 0));
-  return values.dtype() == DType::kU8 ? (entry + 1) * (entry + 1) : entry;
+  const float entry = values.float_at(channel / channel_block * values.dim(1) + column_of(group));
+  return encoding == ScaleEncoding::kSquared ? (entry + 1) * (entry + 1) : entry;
 }
 
 float ScaleTable::apply(float value, int64_t channel, int64_t group) const {
@@ -57,6 +55,10 @@ float ScaleTable::apply(float value, int64_t channel, int64_t group) const {
 float Weight::group_scale(int64_t channel, int64_t group) const {
   const float product = outer_scale.apply(scale.at(channel, group), channel, group);
   return rounding == Rounding::kHalf ? round_to_half(product) : product;
+}
+
+float Weight::group_offset(int64_t channel, int64_t group) const {
+  return offset ? offset.at(channel, group) * outer_offset.at(channel, group) : 0;
 }
 
 Tensor consecutive_groups(int64_t columns, int64_t group_size) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -10,8 +11,8 @@
 // A quantized linear layer, whatever its checkpoint format:
 //
 //   y = after(before(x) · Vᵀ) + bias
-//   V[n,c] = round((decode(code[n,c]) − zero[n,g]) · (scale[n,g] · outer_scale[n,g]))
-//            · final_scale[n],   where g = group_of[c]
+//   V[n,c] = round((decode(code[n,c]) − zero[n,g]) · (scale[n,g] · outer_scale[n,g])
+//                  + offset[n,g] · outer_offset[n,g]) · final_scale[n],   where g = group_of[c]
 //
 // Each product is taken in fp32, and is a division where the table says so. V has `channels` rows
 // and `columns` columns: out_features and in_features, or more if the format pads them.
@@ -34,6 +35,8 @@ struct CodeRun {
   bool operator==(const CodeRun&) const = default;
 };
 
+using CodeTable = std::array<float, kTableEntries>;
+
 struct Codes {
   Element element = Element::kInteger;
   int64_t channels = 0;
@@ -45,21 +48,32 @@ struct Codes {
   // it.
   Tensor words;
 
+  CodeTable table{};  // the value of each code of Element::kTable; otherwise zeros
+
   int64_t columns() const;
   int64_t row_words() const;
   bool operator==(const Codes&) const = default;
 };
 
-// One factor of the scale, at the checkpoint's precision. An absent table is 1 everywhere.
+// What an entry v of a ScaleTable stands for.
+enum class ScaleEncoding : uint8_t {
+  kNumber,   // itself: a float16, bfloat16, float32, e4m3, e8m0 or int8
+  kSquared,  // (v + 1)², for a uint8 below 16, as in EXL2
+  kUint4,    // itself, for a uint8 below 16
+};
+
+// One factor of the scale or of the offset, at the checkpoint's precision. An absent table is 1
+// everywhere.
 struct ScaleTable {
-  // [ceil(channels / channel_block), groups or 1] of float16, bfloat16, float32, e4m3 or e8m0; or
-  // of uint8, where a value v below 16 stands for (v + 1)², as in EXL2.
-  Tensor values;
+  Tensor values;  // [ceil(channels / channel_block), ceil(groups / group_block) or 1]
   int64_t channel_block = 1;
   bool divides = false;
+  int64_t group_block = 1;
+  ScaleEncoding encoding = ScaleEncoding::kNumber;
 
   explicit operator bool() const { return static_cast<bool>(values); }
   bool varies_by_group() const { return values && values.dim(1) > 1; }
+  int64_t column_of(int64_t group) const { return values.dim(1) > 1 ? group / group_block : 0; }
   float at(int64_t channel, int64_t group) const;
   float apply(float value, int64_t channel, int64_t group) const;
   bool operator==(const ScaleTable&) const = default;
@@ -111,6 +125,7 @@ struct OutputTransform {
   bool operator==(const OutputTransform&) const = default;
 };
 
+// fields.hpp lists every field of a Weight, and so must list a new one.
 struct Weight {
   int64_t in_features = 0;
   int64_t out_features = 0;
@@ -119,11 +134,13 @@ struct Weight {
   int64_t groups = 1;
   Tensor group_of;     // int32 [columns], in any order; groups may differ in size
   Tensor zero_points;  // uint8 [channels, groups], or absent: then each run has its own
-  // A cut of scattered groups (act-order) has left each with a chance number of its columns.
+  // Sharded along K with act-order, so the groups differ in size.
   bool thinned = false;
 
   ScaleTable scale;
-  ScaleTable outer_scale;  // one row or one column: NVFP4's global scale, EXL2's group maximum
+  ScaleTable outer_scale;  // NVFP4's global scale, EXL2's group maximum, a K-quant's block scale
+  ScaleTable offset;  // if absent, nothing is added. Only integer codes without zero points have it
+  ScaleTable outer_offset;
   Rounding rounding = Rounding::kNone;
   ScaleTable final_scale;  // one column: QQQ's channel scale
 
@@ -133,26 +150,13 @@ struct Weight {
 
   // scale · outer_scale, with its rounding. It divides the code if scale.divides.
   float group_scale(int64_t channel, int64_t group) const;
+  float group_offset(int64_t channel, int64_t group) const;
 
   bool operator==(const Weight&) const = default;
 };
 
-// Calls visit(name, tensor) on every tensor of a Weight or const Weight, absent ones too.
-template <class AnyWeight, class Visit>
-void for_each_tensor(AnyWeight& weight, const Visit& visit) {
-  visit("codes", weight.codes.words);
-  visit("group_of", weight.group_of);
-  visit("zero_points", weight.zero_points);
-  visit("scale", weight.scale.values);
-  visit("outer_scale", weight.outer_scale.values);
-  visit("final_scale", weight.final_scale.values);
-  visit("input_scales", weight.before.scales);
-  visit("pairs", weight.before.rotations.pairs);
-  visit("angles", weight.before.rotations.angles);
-  visit("permutation", weight.before.permutation);
-  visit("output_scales", weight.after.scales);
-  visit("bias", weight.bias);
-}
+constexpr std::array kScaleTables{&Weight::scale, &Weight::outer_scale, &Weight::final_scale,
+                                  &Weight::offset, &Weight::outer_offset};
 
 // Throws a FormatError unless every shape, type and index is as described above. Everything
 // downstream of a reader relies on it.

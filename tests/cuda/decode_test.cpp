@@ -228,6 +228,7 @@ TEST(Decoder, RaggedRecords) {
 
   Weight squared = random_weight({110, 16, 5, 11});
   squared.scale.values = testing::random_bytes(DType::kU8, {16, 10}, 0, 15);
+  squared.scale.encoding = ScaleEncoding::kSquared;
   squared.outer_scale = {testing::random_normal(DType::kF16, {1, 10}), 16};
   squared.rounding = Rounding::kHalf;
   expect_ragged_decodes<kFormat(5, ScaleKind::kSquared, false, 10)>(squared);

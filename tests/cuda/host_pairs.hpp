@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -59,6 +61,13 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
   }
   return picked;
 }
+
+inline u32 look_up_bytes(u32 low, u32 high, u32 selector) {
+  EXPECT_EQ(selector & 0x8888, 0);
+  return pick_bytes(low, high, selector);
+}
+
+inline float saturated_ratio(float a, float b) { return std::fmin(std::fmax(a / b, 0.0F), 1.0F); }
 
 inline u32 add_bytes(u32 bytes, u32 start) {
   return start + (bytes & 0xFF) + (bytes >> 8 & 0xFF) + (bytes >> 16 & 0xFF) + (bytes >> 24);

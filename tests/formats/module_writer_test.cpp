@@ -5,6 +5,7 @@
 
 #include "formats/writers/fingerprint.hpp"
 #include "support/assertions.hpp"
+#include "weight/fields.hpp"
 #include "weight/weight_ops.hpp"
 
 namespace bitkiln::testing {

@@ -74,6 +74,7 @@ Weight random_mixed_weight(const std::vector<CodeRun>& runs, int64_t out_feature
   std::generate_n(weight.codes.words.mutable_data<uint32_t>(), weight.codes.words.size(),
                   std::mt19937(5));
   weight.scale.values = random_bytes(DType::kU8, {out_features, weight.groups}, 0, 15);
+  weight.scale.encoding = ScaleEncoding::kSquared;
   weight.outer_scale = {Tensor::zeros(DType::kF16, {1, weight.groups}), out_features};
   for (int64_t i = 0; i < weight.groups; ++i) {
     store_float(DType::kF16, weight.outer_scale.values.mutable_data(), i,

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -54,6 +55,21 @@ void add_up_parts(const Batch& batch, const Block& block, int64_t panel) {
   }
 }
 
+int block_shift(int unit) { return std::countr_zero(static_cast<unsigned>(kSpan / unit)); }
+
+// OffsetProduct::tables for one span of one panel.
+SpanTables offset_tables(const Layout& layout, const std::byte* matrix, int64_t panel,
+                         int64_t index) {
+  const Span& span = layout.spans()[index];
+  SpanTables tables{};
+  tables.units = span.units;
+  tables.kind = layout.format().scales;
+  tables.scales = matrix + layout.offsets_at(panel, span.first_unit);
+  tables.block_factors = matrix + layout.offset_factors_at(panel, index);
+  tables.block_shift = block_shift(span.unit);
+  return tables;
+}
+
 // Calls one method's kernels. A call can take under 100 ns, so all that it can is worked out once.
 class SpanMultiplier {
  public:
@@ -61,6 +77,7 @@ class SpanMultiplier {
       : layout_(batch.layer.layout),
         method_(*operands.method),
         widen_tables_(batch.layer.kernels.rows->widen_tables),
+        add_offsets_(batch.layer.kernels.rows->add_offsets),
         matrix_(batch.call.packed + batch.layer.blueprint.matrix_offset),
         unit_factors_(batch.layer.blueprint.unit_factors.in(batch.call.packed)),
         cells_(batch.cells(operands, 0, 0)),
@@ -75,6 +92,7 @@ class SpanMultiplier {
     product_.streams_into_l2 = batch.layer.streams_into_l2;
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
+    product_.table = layout_.format().table.data();
   }
 
   SpanMultiplier(const SpanMultiplier&) = delete;
@@ -92,6 +110,7 @@ class SpanMultiplier {
     if (span.segment != segment_) enter_segment(span.segment);
     tables_.units = span.units;
     tables_.scales = matrix_ + layout_.scales_at(panel, span.first_unit);
+    tables_.block_factors = matrix_ + layout_.scale_factors_at(panel, index);
     if (unit_factors_ != nullptr) tables_.unit_factors = unit_factors_ + span.first_unit;
     if (layout_.format().has_zero_points) {
       tables_.zero_points = matrix_ + layout_.zero_points_at(panel, span.first_unit);
@@ -104,6 +123,10 @@ class SpanMultiplier {
     product_.terms = terms_ + (index * batch_rows_ + row) * parts_ * kSpanUnits;
     product_.sums = sums;
     multiply_(product_);
+    if (!layout_.format().has_offsets) return;
+    add_offsets_({offset_tables(layout_, matrix_, panel, index),
+                  method_.kernels[span.segment].centre, scales_.data(), product_.rows, 1,
+                  product_.terms, sums});
   }
 
  private:
@@ -114,6 +137,8 @@ class SpanMultiplier {
     segment_ = index;
     multiply_ = kernel.multiply;
     tables_.offset = (format.has_zero_points ? 0 : segment.zero_point) - kernel.centre;
+    if (format.has_offsets) tables_.offset = 0;  // add_offsets_ makes up for the centre
+    tables_.block_shift = block_shift(segment.unit);
     tables_.repeats_zero_points = kernel.repeats_zero_points;
     const bool has_offsets = format.has_zero_points || tables_.offset != 0;
     if (!format.has_zero_points) {
@@ -142,6 +167,7 @@ class SpanMultiplier {
   const Layout& layout_;
   const Method& method_;
   decltype(RowKernels::widen_tables) widen_tables_;
+  decltype(RowKernels::add_offsets) add_offsets_;
   const std::byte* matrix_;
   const float* unit_factors_;
   const uint32_t* cells_;
@@ -246,17 +272,26 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
       .zero_points = has_table ? matrix + layout.zero_points_at(panel, span.first_unit) : nullptr,
       .narrow_zero_points = layout.narrow_zero_points(),
       .offset = (has_table ? 0 : format.segments[span.segment].zero_point) - kernel.centre,
-      .repeats_zero_points = false};
+      .repeats_zero_points = false,
+      .block_factors = matrix + layout.scale_factors_at(panel, first),
+      .block_shift = block_shift(span.unit)};
   kernel.multiply_row({matrix + layout.codes_at(panel, span.first_word),
                        static_cast<int>(last.first_slot + last.slots - span.first_slot), span.unit,
                        operands.parts, batch.layer.streams_into_l2, tables,
                        batch.cells(operands, first, 0), batch.terms(operands, first, 0), sums});
+  for (int64_t index = first; format.has_offsets && index < end; ++index) {
+    batch.layer.kernels.rows->add_offsets({offset_tables(layout, matrix, panel, index), 0, nullptr,
+                                           1, operands.parts, batch.terms(operands, index, 0),
+                                           sums});
+  }
 }
 
 // The same as sum_whole_rows() or sum_limbs(), in as few calls of the row kernels as can be.
 void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& operands) {
   const std::vector<Span>& spans = batch.layer.layout.spans();
   const auto is_unsplit = [&](int64_t span) { return batch.plan.limbs && batch.unsplit(span, 0); };
+  // Offsets are added after each span, in the same order as for several rows.
+  const bool joins_spans = !batch.layer.layout.format().has_offsets;
   std::optional<SpanMultiplier> whole;
   for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
     for (int64_t first = 0, end = 1; first < std::ssize(spans); first = end++) {
@@ -265,7 +300,7 @@ void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& o
         whole->add(first, panel, 0, block.sums_of(i, 0));
         continue;
       }
-      while (end < std::ssize(spans) && spans[end].segment == spans[first].segment &&
+      while (joins_spans && end < std::ssize(spans) && spans[end].segment == spans[first].segment &&
              !is_unsplit(end)) {
         ++end;
       }

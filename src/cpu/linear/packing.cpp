@@ -107,7 +107,8 @@ void transfer_tiles(const Segment& segment, const Transfer& transfer) {
 }
 
 bool is_byte_float(const MatrixFormat& format) {
-  return format.element >= Element::kE4M3 && format.element <= Element::kE5M2Fnuz;
+  const CodeTraits traits = traits_of(format.element);
+  return traits.family == Family::kMinifloat && traits.bits == 8;
 }
 
 void transfer_codes(const MatrixFormat& format, Transfer transfer) {
@@ -163,8 +164,9 @@ Transfer transfer_of(Direction direction, const Tensor& tensor, int64_t panel,
 }
 
 void mark_nan_channels(Element element, const uint8_t* codes, int64_t slots, float* initial_sums) {
-  const uint8_t mask = element == Element::kE4M3 ? 0x7F : 0xFF;
-  const uint8_t nan = element == Element::kE4M3 ? 0x7F : 0x80;
+  const bool all_ones = traits_of(element).nans == NanCodes::kAllOnes;
+  const uint8_t mask = all_ones ? 0x7F : 0xFF;
+  const uint8_t nan = all_ones ? 0x7F : 0x80;
   std::array<uint8_t, size_t{2} * kPanel> found{};
   for (int64_t slot = 0; slot < slots; slot += 2, codes += found.size()) {
     for (size_t i = 0; i < found.size(); ++i) found[i] |= (codes[i] & mask) == nan ? 1 : 0;
@@ -202,18 +204,23 @@ Layout::Layout(MatrixFormat format)
       row_words_(format_.row_words()),
       units_(format_.units()),
       bytes_(panels_ * panel_bytes()) {
-  const auto append = [&](int entry_bytes, bool narrow) {
-    const Table table{bytes_, narrow ? kHalfPanel : kPanel * entry_bytes, narrow};
-    bytes_ = round_up(table.at(panels_ * units_), 64);
+  const auto append = [&](int entry_bits, int64_t entries) {
+    const Table table{bytes_, kPanel * entry_bits / 8, entry_bits == 4};
+    bytes_ = round_up(table.at(panels_ * entries), 64);
     return table;
   };
-  if (format_.scales != ScaleKind::kNone) {
-    scales_ = append(size_of(storage_type(format_.scales)), format_.scales == ScaleKind::kSquared);
-  }
+  if (format_.scales != ScaleKind::kNone) scales_ = append(bits_of(format_.scales), units_);
   if (format_.has_zero_points) {
-    zero_points_ = append(1, std::ranges::min(format_.segments, {}, &Segment::bits).bits <= 4);
+    const int bits = std::ranges::min(format_.segments, {}, &Segment::bits).bits;
+    zero_points_ = append(bits <= 4 ? 4 : 8, units_);
   }
-  if (is_byte_float(format_) && format_.element != Element::kE5M2) {
+  if (format_.has_offsets) offsets_ = append(bits_of(format_.scales), units_);
+  if (has_block_factors(format_.scales)) {
+    static_assert(kFactorSlots == kSpan);
+    scale_factors_ = append(16, std::ssize(spans_));
+    if (format_.has_offsets) offset_factors_ = append(16, std::ssize(spans_));
+  }
+  if (is_byte_float(format_) && traits_of(format_.element).nans != NanCodes::kTopExponent) {
     initial_sums_ = std::exchange(bytes_, bytes_ + panels_ * kPanel * 4);
   }
   if (format_.is_ragged()) unit_in_block_ = std::exchange(bytes_, bytes_ + format_.slots());
@@ -229,10 +236,14 @@ void Layout::transfer_panel(Direction direction, const Matrix& matrix, int64_t p
     return transfer_of(direction, rows, panel, bytes + offset);
   };
   transfer_codes(format_, of(matrix.words, codes_at(panel, 0)));
-  if (matrix.scales) transfer_table(scales_, units_, of(matrix.scales, scales_at(panel, 0)));
-  if (matrix.zero_points) {
-    transfer_table(zero_points_, units_, of(matrix.zero_points, zero_points_at(panel, 0)));
-  }
+  const auto transfer = [&](const Table& table, const Tensor& rows) {
+    if (rows) transfer_table(table, rows.dim(1), of(rows, table.at(panel * rows.dim(1))));
+  };
+  transfer(scales_, matrix.scales);
+  transfer(zero_points_, matrix.zero_points);
+  transfer(offsets_, matrix.offsets);
+  transfer(scale_factors_, matrix.scale_factors);
+  transfer(offset_factors_, matrix.offset_factors);
 }
 
 void Layout::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {

@@ -13,13 +13,15 @@
 //
 // Channels are padded to whole panels. All codes come first, panel after panel, so that a thread
 // reads one stream. Within a panel:
-// - Integers and 4-bit floats: 32 slots are [bits][kPanel] words. Byte i of a channel's words is a
+// - Integers and other 4-bit codes: 32 slots are [bits][kPanel] words. Byte i of a channel's words
+// is a
 //   stream of the 8 codes of slots i, 4 + i, 8 + i, ..., so one shift and one mask give a *quad*:
 //   four consecutive slots, a byte each, as int8 dot products want them.
 // - 8-bit floats: [slot / 2][kPanel][2] bytes, which widen to fp16 where they lie.
 // - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
 //
-// Scales and zero points follow, each as [panel][unit][kPanel]. In a *narrow* table, byte c of a
+// Scales and zero points or offsets follow, each as [panel][unit][kPanel], and then any block
+// factors as [panel][span][kPanel]. In a *narrow* table, byte c of a
 // unit holds channels c and c + 32 as nibbles. A ragged matrix ends with its unit_in_block.
 namespace bitkiln::cpu {
 
@@ -55,6 +57,16 @@ class Layout {
     return zero_points_.at(panel * units_ + unit);
   }
 
+  int64_t offsets_at(int64_t panel, int64_t unit) const {
+    return offsets_.at(panel * units_ + unit);
+  }
+  int64_t scale_factors_at(int64_t panel, int64_t span) const {
+    return scale_factors_.at(panel * std::ssize(spans_) + span);
+  }
+  int64_t offset_factors_at(int64_t panel, int64_t span) const {
+    return offset_factors_.at(panel * std::ssize(spans_) + span);
+  }
+
   int64_t unit_in_block_at(int64_t slot) const { return unit_in_block_ + slot; }
 
   // Decoders do not look for NaN codes. Instead, a type whose NaN they would miss has a float per
@@ -83,6 +95,9 @@ class Layout {
   int64_t units_;
   Table scales_;
   Table zero_points_;
+  Table offsets_;
+  Table scale_factors_;
+  Table offset_factors_;
   int64_t initial_sums_ = -1;
   int64_t unit_in_block_ = 0;
   int64_t bytes_;

@@ -1,7 +1,8 @@
 // Fused multiply-adds in fp32: the engine that runs every format.
+#include "cpu/simd/codes/table.hpp"
+#include "cpu/simd/codes/trellis.hpp"
 #include "cpu/simd/engine.hpp"
 #include "cpu/simd/ragged.hpp"
-#include "cpu/simd/trellis.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
@@ -14,10 +15,9 @@ struct Fp32 {
   static constexpr int kTileRows = kRegisters * 3 / 4 / kTileVectors;
   static constexpr int fused_vectors(int rows) { return kRegisters == 32 || rows == 1 ? 4 : 2; }
 
-  template <class Codes, class... ZeroPoints>
-  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot,
-                                 ZeroPoints... zero_points) {
-    return as<U32>(Codes::value(codes, channel, slot, zero_points...));
+  template <class Codes, class... Tables>
+  BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot, Tables... tables) {
+    return as<U32>(Codes::value(codes, channel, slot, tables...));
   }
 
   template <class Codes>
@@ -67,10 +67,18 @@ SpanKernel kernel_for(const CodeKind& kind) {
       return {multiply_trellis<Element::kTrellisMcg>, 1, 0, 1};
     case Element::kTrellisMul1:
       return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 1};
-    default:
-      return kind.rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(kind.bits)
-                                 : kernel_without_offsets<Plain>(kind);
+    case Element::kTable:
+      return Plain::of<TableCodes>();
+    case Element::kInteger:
+    case Element::kE4M3:
+    case Element::kE5M2:
+    case Element::kE4M3Fnuz:
+    case Element::kE5M2Fnuz:
+    case Element::kE2M1:
+      break;
   }
+  return kind.rounds_to_int8 ? integer_kernel<Rounded, RoundedCodes>(kind.bits)
+                             : kernel_without_offsets<Plain>(kind);
 }
 
 SpanKernel ragged_kernel_for(const CodeKind& kind) {

@@ -57,6 +57,7 @@ struct SpanProduct {
   const float* inner_scales;
   const float* inner_offsets;
   const uint8_t* unit_in_block;  // [slots], if it is ragged
+  const float* table;            // [kTableEntries], for Element::kTable
 };
 
 // One span's entries of a panel's tables.
@@ -67,8 +68,22 @@ struct SpanTables {
   const float* unit_factors;
   const std::byte* zero_points;  // or null
   bool narrow_zero_points;
-  int offset;                // added to each zero point
-  bool repeats_zero_points;  // see SpanKernel; `offset` is then unused
+  int offset;                      // added to each zero point
+  bool repeats_zero_points;        // see SpanKernel; `offset` is then unused
+  const std::byte* block_factors;  // if the kind has them
+  int block_shift;                 // a span has 2^block_shift units
+};
+
+// The part of one span's product that comes from MatrixFormat::has_offsets, which no engine knows:
+//   sums[r][c] += Σ_u (offset[u][c] + centre · scales[u][c]) · Σ_part terms.sum · terms.scale
+struct OffsetProduct {
+  SpanTables tables;    // with the offsets in place of the scales
+  int centre;           // what the engine took from each code
+  const float* scales;  // [units][kPanel]; unused if `centre` is 0
+  int rows;
+  int parts;
+  const UnitTerms* terms;  // [rows][parts][kSpanUnits]
+  float* sums;             // [rows][kPanel]
 };
 
 // SpanProduct's formula for one row, over any number of spans of a segment. The kernel reads the
@@ -140,6 +155,7 @@ struct Finish {
 struct RowKernels {
   // Leaves `offsets` alone if there are no zero points.
   void (*widen_tables)(const SpanTables& tables, float* scales, float* offsets);
+  void (*add_offsets)(const OffsetProduct& product);
 
   // Between fp32 and kF16, kBF16 or kF32.
   void (*load)(DType dtype, const void* source, int64_t count, float* values);

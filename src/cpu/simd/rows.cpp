@@ -152,6 +152,39 @@ void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
   widen_units(tables, {0, tables.units}, scales, offsets);
 }
 
+void add_offsets(const OffsetProduct& shared) {
+  const OffsetProduct product = shared;  // which the stores below cannot alias
+  const int units = product.tables.units;
+  alignas(64) float offsets[kSpanUnits * kPanel];
+  widen_scales(product.tables, {0, units}, offsets);
+  const F32 centre = splat(static_cast<float>(product.centre));
+  for (int i = 0; product.centre != 0 && i < units * kPanel; i += kLanes) {
+    store(offsets + i, fma(centre, load<F32>(product.scales + i), load<F32>(offsets + i)));
+  }
+  const UnitTerms* terms = product.terms;
+  float* totals = product.sums;
+  for (int row = 0; row < product.rows; ++row, totals += kPanel) {
+    F32 sums[kPanel / kLanes];
+    BITKILN_UNROLL
+    for (int c = 0; c < kPanel; c += kLanes) sums[c / kLanes] = load<F32>(totals + c);
+    for (ptrdiff_t unit = 0; unit < units; ++unit) {
+      float x_sum = 0;
+      for (ptrdiff_t part = 0; part < product.parts; ++part) {
+        const UnitTerms own = terms[part * kSpanUnits + unit];
+        x_sum += own.sum * own.scale;
+      }
+      BITKILN_UNROLL
+      for (int c = 0; c < kPanel; c += kLanes) {
+        F32& sum = sums[c / kLanes];
+        sum = fma(load<F32>(offsets + unit * kPanel + c), splat(x_sum), sum);
+      }
+    }
+    BITKILN_UNROLL
+    for (int c = 0; c < kPanel; c += kLanes) store(totals + c, sums[c / kLanes]);
+    terms += ptrdiff_t{product.parts} * kSpanUnits;
+  }
+}
+
 void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool into_l2) {
   constexpr int kStep = 4 * kCacheLine;
   const int64_t part = bytes / streams;
@@ -171,6 +204,7 @@ void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool i
 
 extern const RowKernels kRowKernels{
     .widen_tables = widen_tables,
+    .add_offsets = add_offsets,
     .load = load_row,
     .store = store_row,
     .peak = peak,

@@ -49,6 +49,10 @@ BITKILN_INLINE void widen_scales(const SpanTables& tables, UnitRange units, floa
     return table.at(unit, channel, 8 * size);
   };
   const F32 nan = splat(__builtin_nanf(""));
+  const auto block_factors = [=, shift = tables.block_shift,
+                              factors = StoredTable{tables.block_factors, 1}](ptrdiff_t u, int c) {
+    return from_half(load<I16>(factors.at(u >> shift, c, 16)));
+  };
   switch (tables.kind) {
     case ScaleKind::kNone:
       return fill_table(units, scales, [](ptrdiff_t, int) { return splat(1.0F); });
@@ -76,6 +80,14 @@ BITKILN_INLINE void widen_scales(const SpanTables& tables, UnitRange units, floa
       return fill_table(units, scales, [=, factors = tables.unit_factors](ptrdiff_t u, int c) {
         const F32 root = to_float(table.nibbles(u, c) + 1);
         return from_half(to_half(root * root * factors[u]));
+      });
+    case ScaleKind::kBlockInt8:
+      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
+        return to_float(as<I32>(load_bytes(at(u, c, 1)) << 24) >> 24) * block_factors(u, c);
+      });
+    case ScaleKind::kBlockUint4:
+      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
+        return to_float(table.nibbles(u, c)) * block_factors(u, c);
       });
   }
 }

@@ -9,7 +9,9 @@
 // multiply cells:
 //   kDepth, kBatch        slots in a cell, and cells in one dot()
 //   Sum                   the type of a vector of sums
-//   cell<Codes>(codes, channel, slot, zero_points...)   with zero points if Codes::kSubtracts
+//   cell<Codes>(codes, channel, slot, tables...)   with zero points if Codes::kSubtracts, or with
+//   the
+//                         values of the codes if Codes::kTakesTable
 //   rounded_cell<Codes>(codes, channel, slot, scales, offsets)   for codes that round
 //   dot(sum, cells, x)
 //   kTileRows, kTileVectors, fused_vectors(rows)   the register tiles
@@ -108,6 +110,7 @@ struct PackedChunk {
   const std::byte* period;
   const float* inner_scales;
   const float* inner_offsets;
+  const float* table;
 
   BITKILN_INLINE U32 at(int vector, int cell) const {
     const int channel = vector * kLanes;
@@ -121,6 +124,8 @@ struct PackedChunk {
       const int quad = Codes::kBits == 8 ? 0 : slot / 4;
       return Arithmetic::template cell<Codes>(unrelated(period, quad), channel, slot,
                                               load<U32>(unrelated(inner_offsets, quad) + channel));
+    } else if constexpr (Codes::kTakesTable) {
+      return Arithmetic::template cell<Codes>(period, channel, slot, table);
     } else {
       return Arithmetic::template cell<Codes>(period, channel, slot);
     }
@@ -139,9 +144,9 @@ BITKILN_INLINE void with_chunk(const SpanProduct& product, int channel, unsigned
   const float* offsets = product.inner_offsets + entry;
   if constexpr (Codes::kPeriod > kChunk) {
     if (slot % Codes::kPeriod != 0)
-      return visit(PackedChunk<Arithmetic, Codes, kChunk>{period, scales, offsets});
+      return visit(PackedChunk<Arithmetic, Codes, kChunk>{period, scales, offsets, product.table});
   }
-  visit(PackedChunk<Arithmetic, Codes, 0>{period, scales, offsets});
+  visit(PackedChunk<Arithmetic, Codes, 0>{period, scales, offsets, product.table});
 }
 
 template <class Arithmetic, class Codes, int kRows, int kChains = 1>

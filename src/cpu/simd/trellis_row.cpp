@@ -1,6 +1,6 @@
 // One row times trellis codes, decoded in registers. Each width has its own constant shifts.
+#include "cpu/simd/codes/trellis.hpp"
 #include "cpu/simd/tile.hpp"
-#include "cpu/simd/trellis.hpp"
 
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {

@@ -43,6 +43,10 @@ class CudaBackend final : public Backend {
   CudaBackend(const Blueprint& blueprint, PackedMatrix matrix, const LayerOptions& options)
       : blueprint_(blueprint), options_(options), matrix_(std::move(matrix)) {
     check_pairing(blueprint.matrix, options.activations);
+    if (blueprint.matrix.has_offsets && options.activations != Activations::kExact) {
+      fail("on a GPU, activations=\"int8\" needs weights without offsets; these are {}",
+           blueprint.matrix.describe());
+    }
   }
 
   int64_t matrix_bytes() const override { return matrix_.bytes(); }

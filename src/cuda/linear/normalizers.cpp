@@ -22,7 +22,9 @@ ScaleRange scale_range(const Matrix& matrix, int64_t channel) {
   ScaleRange range;
   const int64_t units = matrix.scales.dim(1);
   for (int64_t unit = 0; unit < units; ++unit) {
-    const float magnitude = std::fabs(matrix.scales.float_at(channel * units + unit));
+    // An offset of 256 scales is no larger than a code times its scale may be.
+    const float magnitude = std::max(std::fabs(matrix.scale_at(channel, unit)),
+                                     std::fabs(matrix.offset_at(channel, unit)) / 256);
     if (magnitude == 0 || !std::isfinite(magnitude)) continue;
     range = {std::min(range.least, magnitude), std::max(range.most, magnitude)};
   }

@@ -122,6 +122,11 @@ void for_each_trellis_byte(const Place& place, int64_t row_words, const Visit& v
   }
 }
 
+// Between the order of integers and the one that codes/table.cuh reads. It is its own inverse.
+void swap_middle_bytes(std::byte* codes, int bytes) {
+  for (int i = 0; i < bytes; i += 4) std::swap(codes[i + 1], codes[i + 2]);
+}
+
 // Calls visit(index in the matrix's table, index in the record's).
 template <class Visit>
 void for_each_table_entry(const Place& place, const Tensor& table, const Visit& visit) {
@@ -156,6 +161,16 @@ void unpack_table(const Place& place, const std::byte* fields, int field_bits, T
         table.mutable_data()[entry * size + i] = fields[field * size + i];
     }
   });
+}
+
+// Calls visit(byte in the matrix's table, byte in the record) for each block factor.
+template <class Visit>
+void for_each_factor(const Place& place, const Tensor& table, bool of_offsets, const Visit& visit) {
+  static_assert(kFactorSlots == kBlockSlots);
+  for (int row = 0; table && row < place.rows; ++row) {
+    visit(2 * (place.channel(row) * table.dim(1) + place.first_slot / kBlockSlots),
+          place.format.factor_offset(row, of_offsets));
+  }
 }
 
 void pack_marks(const uint8_t* unit_in_block, std::byte* marks) {
@@ -218,6 +233,69 @@ void refuse_nans(std::string_view what, const Tensor& table, DType type, const T
   });
 }
 
+BytePlanes planes_of(const CodeTable& values) {
+  BytePlanes planes;
+  planes.of_bytes = std::ranges::all_of(values, [](float value) {
+    return value == std::rint(value) && value >= -128 && value < 128;
+  });
+  const auto [least, most] = std::ranges::minmax(values);
+  std::frexp(std::max(-least, most), &planes.exponent);
+  constexpr int kLimit = 60;  // leaves room in fp32 for the normalizers
+  if (std::abs(planes.exponent) > kLimit) {
+    fail("a GPU takes no table of values from {} to {}", least, most);
+  }
+  planes.exponent = -planes.exponent;
+  for (int code = 0; code < kTableEntries; ++code) {
+    const auto put = [&](u32* words, uint16_t rounded) {
+      const u32 bits = planes.of_bytes ? static_cast<u32>(values[code] + 128) : rounded;
+      words[code / 4] |= (bits & 0xFF) << code % 4 * 8;
+      words[4 + code / 4] |= bits >> 8 << code % 4 * 8;
+    };
+    const float scaled = std::ldexp(values[code], planes.exponent);
+    put(planes.halves, float_to_half(scaled));
+    put(planes.bfloats, float_to_bfloat(scaled));
+  }
+  return planes;
+}
+
+void pack_record_codes(const Place& place, const Tensor& words, std::byte* record) {
+  const RecordFormat& format = place.format;
+  const int64_t row_words = words.dim(1);
+  const Family family = family_of(format.element);
+  if (family == Family::kTrellis) {
+    return for_each_trellis_byte(place, row_words,
+                                 [&](int64_t from, int to) { record[to] = words.data()[from]; });
+  }
+  BlockRows rows{};
+  const uint32_t* first = words.data<uint32_t>() + place.first_word;
+  for (int row = 0; row < place.rows; ++row) {
+    std::copy_n(first + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
+  }
+  kPackCodes[format.bits - 1](rows, record);
+  if (family == Family::kTable) swap_middle_bytes(record, format.code_bytes());
+}
+
+void unpack_record_codes(const Place& place, const std::byte* record, Tensor& words) {
+  const RecordFormat& format = place.format;
+  const int64_t row_words = words.dim(1);
+  const Family family = family_of(format.element);
+  if (family == Family::kTrellis) {
+    return for_each_trellis_byte(
+        place, row_words, [&](int64_t to, int from) { words.mutable_data()[to] = record[from]; });
+  }
+  std::array<std::byte, RecordFormat{.bits = 4}.code_bytes()> swapped;
+  if (family == Family::kTable) {
+    std::copy_n(std::exchange(record, swapped.data()), swapped.size(), swapped.data());
+    swap_middle_bytes(swapped.data(), format.code_bytes());
+  }
+  BlockRows rows{};
+  kUnpackCodes[format.bits - 1](record, rows);
+  uint32_t* first = words.mutable_data<uint32_t>() + place.first_word;
+  for (int row = 0; row < place.rows; ++row) {
+    std::copy_n(rows[row].data(), 4 * format.bits, first + place.channel(row) * row_words);
+  }
+}
+
 }  // namespace
 
 PackedMatrix::PackedMatrix(MatrixFormat format, bool pairs_gates)
@@ -227,9 +305,17 @@ PackedMatrix::PackedMatrix(MatrixFormat format, bool pairs_gates)
          format_.describe());
   }
   for (const Segment& segment : format_.segments) {
-    records_.push_back({format_.element, segment.bits, segment.unit,
-                        format_.has_zero_points ? 0 : segment.zero_point, format_.scales,
-                        format_.has_zero_points, format_.rounds_to_int8, segment.ragged_units});
+    records_.push_back(
+        {.element = format_.element,
+         .bits = segment.bits,
+         .unit = segment.unit,
+         .zero_point = format_.has_zero_points ? 0 : segment.zero_point,
+         .scales = format_.scales,
+         .has_zero_points = format_.has_zero_points,
+         .rounds_to_int8 = format_.rounds_to_int8,
+         .ragged_units = segment.ragged_units,
+         .has_offsets = format_.has_offsets,
+         .table = format_.element == Element::kTable ? planes_of(format_.table) : BytePlanes{}});
     normalizers_offset_ += segment.slots / kBlockSlots * strips() * records_.back().bytes();
   }
 }
@@ -252,27 +338,23 @@ int64_t PackedMatrix::bytes() const {
 }
 
 void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
-  if (format_.element != Element::kInteger && !is_trellis(format_.element))
+  if (family_of(format_.element) == Family::kMinifloat)
     refuse_nans("weights", matrix.words, minifloat_type(format_.element), threads);
   if (matrix.scales) refuse_nans("scales", matrix.scales, matrix.scales.dtype(), threads);
-  const int64_t row_words = format_.row_words();
   for_each_record(*this, threads, [&](const Place& place) {
     const RecordFormat& format = place.format;
     std::byte* record = bytes + place.offset;
-    if (is_trellis(format.element)) {
-      for_each_trellis_byte(place, row_words,
-                            [&](int64_t from, int to) { record[to] = matrix.words.data()[from]; });
-    } else {
-      BlockRows rows{};
-      const uint32_t* words = matrix.words.data<uint32_t>() + place.first_word;
-      for (int row = 0; row < place.rows; ++row) {
-        std::copy_n(words + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
-      }
-      kPackCodes[format.bits - 1](rows, record);
-    }
+    pack_record_codes(place, matrix.words, record);
     std::fill(record + format.scales_offset(), record + format.bytes(), std::byte{0});
     pack_table(place, matrix.scales, format.scale_bits(), record + format.scales_offset());
-    pack_table(place, matrix.zero_points, format.zero_bits(), record + format.zeros_offset());
+    pack_table(place, format.has_offsets ? matrix.offsets : matrix.zero_points, format.zero_bits(),
+               record + format.zeros_offset());
+    for (const bool of_offsets : {false, true}) {
+      const Tensor& table = of_offsets ? matrix.offset_factors : matrix.scale_factors;
+      for_each_factor(place, table, of_offsets, [&](int64_t from, int to) {
+        std::memcpy(record + to, table.data() + from, 2);
+      });
+    }
     if (format.ragged()) {
       pack_marks(matrix.unit_in_block.data<uint8_t>() + place.first_slot,
                  record + format.marks_offset());
@@ -288,24 +370,19 @@ void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& t
 
 Matrix PackedMatrix::unpack(const std::byte* bytes, const Threads& threads) const {
   Matrix matrix = Matrix::blank(format_);
-  const int64_t row_words = format_.row_words();
   for_each_record(*this, threads, [&](const Place& place) {
     const RecordFormat& format = place.format;
     const std::byte* record = bytes + place.offset;
-    if (is_trellis(format.element)) {
-      for_each_trellis_byte(place, row_words, [&](int64_t to, int from) {
-        matrix.words.mutable_data()[to] = record[from];
-      });
-    } else {
-      BlockRows rows{};
-      kUnpackCodes[format.bits - 1](record, rows);
-      uint32_t* words = matrix.words.mutable_data<uint32_t>() + place.first_word;
-      for (int row = 0; row < place.rows; ++row) {
-        std::copy_n(rows[row].data(), 4 * format.bits, words + place.channel(row) * row_words);
-      }
-    }
+    unpack_record_codes(place, record, matrix.words);
     unpack_table(place, record + format.scales_offset(), format.scale_bits(), matrix.scales);
-    unpack_table(place, record + format.zeros_offset(), format.zero_bits(), matrix.zero_points);
+    unpack_table(place, record + format.zeros_offset(), format.zero_bits(),
+                 format.has_offsets ? matrix.offsets : matrix.zero_points);
+    for (const bool of_offsets : {false, true}) {
+      Tensor& table = of_offsets ? matrix.offset_factors : matrix.scale_factors;
+      for_each_factor(place, table, of_offsets, [&](int64_t to, int from) {
+        std::memcpy(table.mutable_data() + to, record + from, 2);
+      });
+    }
     if (format.ragged() && place.first_channel == 0) {
       unpack_marks(record + format.marks_offset(),
                    matrix.unit_in_block.mutable_data<uint8_t>() + place.first_slot);

@@ -42,6 +42,28 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
       signs_and_order, constraints);
 }
 
+std::string initializer_of(const BytePlanes& table) {
+  const auto list = [](std::span<const u32> words) {
+    std::string listed;
+    for (const u32 word : words) listed += text("{:#x}, ", word);
+    return listed;
+  };
+  return text("{{.of_bytes = {}, .exponent = {}, .halves = {{{}}}, .bfloats = {{{}}}}}",
+              table.of_bytes, table.exponent, list(table.halves), list(table.bfloats));
+}
+
+std::string initializer_of(const KernelShape& shape) {
+  return text(
+      "{{.engine = Engine({}), .scaling = Scaling({}), .rows = {}, .warp_strips = {}, .slice_warps "
+      "= {}, .k_slices = {}, .cluster = {}, .stage_blocks = {}, .weight_stages = {}, .x_stages = "
+      "{}, .batch_steps = {}, .stages_outputs = {}, .routed = {}, .byte_operands = {}, "
+      ".picks_among = {}}}",
+      number(shape.engine), number(shape.scaling), shape.rows, shape.warp_strips, shape.slice_warps,
+      shape.k_slices, shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages,
+      shape.batch_steps, shape.stages_outputs, shape.routed, shape.byte_operands,
+      shape.picks_among);
+}
+
 }  // namespace
 
 std::string specialised(const std::string& definitions, std::string_view kernel,
@@ -72,10 +94,14 @@ std::string describe(const KernelShape& shape) {
 }
 
 std::string initializer_of(const RecordFormat& record) {
-  return text("{{Element({}), {}, {}, {}, ScaleKind({}), {}, {}, {}, {}, {}}}",
-              number(record.element), record.bits, record.unit, record.zero_point,
-              number(record.scales), record.has_zero_points, record.rounds_to_int8,
-              record.ragged_units, record.has_offsets, record.tables_apart);
+  const bool has_table = record.element == Element::kTable;
+  return text(
+      "{{.element = Element({}), .bits = {}, .unit = {}, .zero_point = {}, "
+      ".scales = ScaleKind({}), .has_zero_points = {}, .rounds_to_int8 = {}, .ragged_units = {}, "
+      ".has_offsets = {}, .tables_apart = {}{}}}",
+      number(record.element), record.bits, record.unit, record.zero_point, number(record.scales),
+      record.has_zero_points, record.rounds_to_int8, record.ragged_units, record.has_offsets,
+      record.tables_apart, has_table ? ", .table = " + initializer_of(record.table) : "");
 }
 
 KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape,
@@ -86,15 +112,11 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       "constexpr RecordFormat kFormats[] = {{{}}};\n"
       "constexpr Real kOperand = Real({});\n"
       "constexpr Real kOutput = Real({});\n"
-      "constexpr KernelShape kShape{{Engine({}), Scaling({}), {}, {}, {}, {}, {}, {}, {}, {}, {}, "
-      "{}, {}, {}, {}}};\n"
+      "constexpr KernelShape kShape{};\n"
       "constexpr bool kPairsGates = {};\n"
       "constexpr Epilogue kEpilogue{{.scales_rows = {}, .adds_residual = {}, .activates = {}, "
       ".alternates = {}, .activation = Activation({})}};\n",
-      formats, number(format.operand), number(format.output), number(shape.engine),
-      number(shape.scaling), shape.rows, shape.warp_strips, shape.slice_warps, shape.k_slices,
-      shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages, shape.batch_steps,
-      shape.stages_outputs, shape.routed, shape.byte_operands, shape.picks_among,
+      formats, number(format.operand), number(format.output), initializer_of(shape),
       format.pairs_gates, epilogue.scales_rows, epilogue.adds_residual, epilogue.activates,
       epilogue.alternates, number(epilogue.activation));
   const bool wgmma = shape.engine == Engine::kWarpgroups;

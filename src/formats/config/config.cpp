@@ -5,12 +5,10 @@
 
 #include "base/error.hpp"
 #include "formats/config/rules.hpp"
+#include "formats/readers/readers.hpp"
 
 namespace bitkiln {
 namespace {
-
-constexpr std::string_view kMethods =
-    "gptq, awq, compressed-tensors, exl2, exl3, qqq, paroquant, fp8, modelopt or mxfp4";
 
 bool is_awq_format(std::string_view format) {
   return is_one_of(format, {"gemm", "gemv", "gemv_fast", "llm-awq"});
@@ -111,7 +109,7 @@ void refuse_other_layouts(const Json& config, std::string_view method, std::stri
                                       std::string_view(bitsandbytes ? "bitsandbytes" : "")}) {
     if (is_one_of(name, {"marlin", "bitblas", "gguf", "bitsandbytes"})) {
       fail<FormatError>("the {} layout is not supported; use a checkpoint in one of {}", name,
-                        kMethods);
+                        list_methods());
     }
   }
 }
@@ -139,9 +137,9 @@ Settings identify(const Json& config, std::string_view source) {
     settings.format = is_awq_format(format) ? format : "gemm";
   } else if (method == "modelopt") {
     settings.format = modelopt_format(config);
-  } else if (!is_one_of(method, {"compressed-tensors", "exl2", "exl3", "qqq", "paroquant", "fp8",
-                                 "mxfp4"})) {
-    fail<FormatError>("the method \"{}\" is not supported; expected {}", method, kMethods);
+  } else if (!has_a_reader(method)) {
+    fail<FormatError>("the method \"{}\" is not supported; expected one of {}", method,
+                      list_methods());
   }
 
   const std::optional<std::string> other = word_at(config, {"checkpoint_format"});

@@ -118,6 +118,7 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   const int64_t channels = summary.out_features;
   weight.scale.values =
       transposed(unpacked_fields(module.load("q_scale"), 4, channels, threads), threads);
+  weight.scale.encoding = ScaleEncoding::kSquared;
   weight.outer_scale = {read_scale_steps(module), channels};
   weight.rounding = Rounding::kHalf;
   weight.before.permutation = read_permutation(module);

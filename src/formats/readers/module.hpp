@@ -78,25 +78,6 @@ struct Reader {
   bool pads_features = false;
 };
 
-extern const Reader kGptqReader;
-extern const Reader kAwqGemmReader;
-extern const Reader kAwqGemvReader;
-extern const Reader kAwqGemvFastReader;
-extern const Reader kParoQuantReader;
-extern const Reader kCompressedTensorsReader;
-extern const Reader kExl2Reader;
-extern const Reader kExl3Reader;
-extern const Reader kQqqReader;
-extern const Reader kFp8Reader;
-extern const Reader kNvfp4Reader;
-extern const Reader kMxfp4Reader;
-
-// Whether a tensor of this name and type shows that its module is quantized.
-bool marks_quantized_module(std::string_view name, const Tensor& outline);
-
-// Whether some format has a tensor of this name in its modules.
-bool is_read_by_any_reader(std::string_view name);
-
 ModuleSummary summarize_module(const Module& module, std::string_view name);
 Weight read_module(const Module& module, std::string_view name, const Threads& threads);
 

@@ -32,8 +32,9 @@ uint64_t hash_of_bytes(const Tensor& tensor) {
 }
 
 // What each byte stands for in a table of a one-byte type.
-CodeValues values_of_bytes(DType dtype) {
-  ScaleTable every{Tensor::zeros(dtype, {1, 256})};
+CodeValues values_of_bytes(const ScaleTable& table) {
+  ScaleTable every{.values = Tensor::zeros(table.values.dtype(), {1, 256}),
+                   .encoding = table.encoding};
   CodeValues values{};
   for (int code = 0; code < 256; ++code) {
     every.values.mutable_data<uint8_t>()[code] = code;
@@ -46,7 +47,8 @@ void add_scales(Summary& summary, const ScaleTable& table, int64_t channels) {
   const Tensor& values = table.values;
   const int64_t width = values ? values.dim(1) : 1;
   const bool has_bytes = values && !is_float(values.dtype());
-  const CodeValues byte_values = has_bytes ? values_of_bytes(values.dtype()) : CodeValues{};
+  const CodeValues byte_values = has_bytes ? values_of_bytes(table) : CodeValues{};
+  if (width > 1 && table.group_block > 1) summary.push_back(table.group_block);
   std::vector<float> row(width, 1);
   const uint64_t ones = hash_of_row<float>(row);
   uint64_t hash = ones;
@@ -104,6 +106,11 @@ uint64_t fingerprint(const Weight& weight) {
   for (const ScaleTable* table : {&weight.scale, &weight.outer_scale, &weight.final_scale}) {
     add_scales(summary, *table, channels);
   }
+  if (weight.offset) {
+    add_scales(summary, weight.offset, channels);
+    add_scales(summary, weight.outer_offset, channels);
+  }
+  if (codes.element == Element::kTable) add(fingerprint(codes.table.data(), sizeof codes.table));
   add(hash_of_floats(before.scales, codes.columns()), before.hadamard.block, before.hadamard.outer);
   add(before.rotations.group, hash_of_bytes(before.rotations.pairs));
   add(hash_of_bytes(before.rotations.angles));

@@ -29,7 +29,7 @@ void check_fits(const Weight& weight, std::string_view format) {
                            codes.columns() == weight.in_features;
   const bool plain_scales = scale.values.shape() == Shape{codes.channels, weight.groups} &&
                             is_float(scale.values.dtype()) && !scale.divides &&
-                            !weight.outer_scale && !weight.final_scale &&
+                            !weight.outer_scale && !weight.final_scale && !weight.offset &&
                             weight.rounding == Rounding::kNone;
   if (!plain_codes || !plain_scales || weight.before != InputTransform{} ||
       weight.after != OutputTransform{}) {

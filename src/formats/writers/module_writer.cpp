@@ -112,7 +112,7 @@ std::optional<TensorMap> write_module(const Weight& weight, const Config& config
 
 Json integer_scheme_of(const Weight& weight) {
   const Codes& codes = weight.codes;
-  if (codes.element != Element::kInteger || codes.runs.size() != 1) return {};
+  if (codes.element != Element::kInteger || codes.runs.size() != 1 || weight.offset) return {};
   Weight collapsed = weight;
   collapse_uniform_zero_points(collapsed);
   const CodeRun& run = collapsed.codes.runs.front();

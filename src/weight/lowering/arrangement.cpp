@@ -80,8 +80,10 @@ std::vector<Segment> choose_segments(const Weight& weight, const std::vector<Gro
     ragged.push_back(ragged_segment(run, std::min(groups, run.columns), ragged_grain));
     excess += bits_per_channel(padded[i]) - kTolerablePadding * bits_per_channel(ragged[i]);
   }
-  const bool has_tables = weight.scale.varies_by_group() && !is_trellis(weight.codes.element);
-  return !ragged.empty() && has_tables && (weight.thinned || excess > 0) ? ragged : padded;
+  const Family family = family_of(weight.codes.element);
+  const bool has_ragged_kernels = (family == Family::kInteger || family == Family::kMinifloat) &&
+                                  weight.scale.varies_by_group() && !weight.offset;
+  return !ragged.empty() && has_ragged_kernels && (weight.thinned || excess > 0) ? ragged : padded;
 }
 
 void place_padded(const Segment& segment, const Groups& groups, Arrangement& arrangement) {

@@ -2,67 +2,45 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
+#include "weight/fields.hpp"
 #include "weight/lowering/arrangement.hpp"
+#include "weight/lowering/scale_plan.hpp"
 
 namespace bitkiln {
 namespace {
 
 constexpr int64_t kTableAlignment = 16;
-constexpr int64_t kChannelsPerTable = 256;
-
-// How the scale chain is divided between the matrix and the channel factors.
-struct ScalePlan {
-  ScaleKind kind = ScaleKind::kNone;
-  bool copied = false;  // the matrix has entries of Weight::scale, not products worked out here
-  bool whole = false;   // and it has all of them, so no original is kept
-};
-
-ScalePlan plan_scales(const Weight& weight) {
-  const ScaleTable& scale = weight.scale;
-  const ScaleTable& outer = weight.outer_scale;
-  if (!scale.varies_by_group() && !outer.varies_by_group() && weight.rounding != Rounding::kInt8) {
-    return {};
-  }
-  if (!scale || scale.divides) return {ScaleKind::kF32};
-  const bool whole = scale.channel_block == 1 && scale.values.dim(1) == weight.groups;
-  if (scale.values.dtype() == DType::kU8) {
-    const bool one_factor_per_group =
-        outer && outer.values.dim(0) == 1 && outer.values.dtype() == DType::kF16 && !outer.divides;
-    if (one_factor_per_group && weight.rounding == Rounding::kHalf && !weight.zero_points &&
-        weight.codes.element == Element::kInteger) {
-      return {ScaleKind::kSquared, true, whole};
-    }
-    return {ScaleKind::kF32};
-  }
-  if (outer.varies_by_group() || (outer && weight.rounding != Rounding::kNone)) {
-    return {ScaleKind::kF32};
-  }
-  auto kind = ScaleKind::kF16;
-  while (storage_type(kind) != scale.values.dtype()) {
-    kind = static_cast<ScaleKind>(static_cast<int>(kind) + 1);
-  }
-  return {kind, true, whole};
-}
-
-float multiplier(const Weight& weight, int64_t channel, int64_t group) {
-  const float scale = weight.group_scale(channel, group);
-  return weight.scale.divides ? 1.0F / scale : scale;
-}
 
 // Visits the tensors that raise() cannot work out from the matrix.
 template <class AnyWeight, class Visit>
-void for_each_original(AnyWeight& weight, const Visit& visit) {
-  const bool scale_is_in_matrix = plan_scales(weight).whole;
+void for_each_original(AnyWeight& weight, const ScalePlan& plan, const Visit& visit) {
   for_each_tensor(weight, [&](std::string_view name, auto& tensor) {
-    const bool in_matrix = name == "codes" || name == "group_of" || name == "zero_points" ||
-                           (name == "scale" && scale_is_in_matrix);
+    const bool in_matrix = name == "codes" || name == "group_of" || plan.holds(name);
     if (tensor && !in_matrix && name != "bias") visit(tensor);
   });
+}
+
+std::string key_of(const Tensor& tensor) { return tensor.describe(); }
+
+std::string key_of(const CodeTable& table) {
+  std::string key;
+  for (const float value : table) key += text("{} ", value);
+  return key;
+}
+
+std::string key_of(const std::vector<CodeRun>& runs) {
+  std::string key;
+  for (const CodeRun& run : runs) key += text("({} {} {})", run.columns, run.bits, run.zero_point);
+  return key;
+}
+
+template <class Number>
+std::string key_of(Number number) {
+  return std::to_string(static_cast<int64_t>(number));
 }
 
 // Empty if slot s takes entry s of the input.
@@ -77,20 +55,6 @@ std::vector<int32_t> sources_of(const Weight& weight, const Arrangement& arrange
     }
   }
   return in_place ? std::vector<int32_t>{} : sources;
-}
-
-// Empty if every factor is 1.
-std::vector<float> channel_factors_of(const Weight& weight, const ScalePlan& plan) {
-  const bool all_scales = plan.kind == ScaleKind::kNone && (weight.scale || weight.outer_scale);
-  const bool outer_scale = plan.copied && plan.kind != ScaleKind::kSquared && weight.outer_scale;
-  if (!all_scales && !outer_scale && !weight.final_scale) return {};
-  std::vector<float> factors(weight.codes.channels, 1.0F);
-  for (int64_t n = 0; n < weight.codes.channels; ++n) {
-    if (all_scales) factors[n] = multiplier(weight, n, 0);
-    if (outer_scale) factors[n] = weight.outer_scale.apply(1.0F, n, 0);
-    factors[n] = weight.final_scale.apply(factors[n], n, 0);
-  }
-  return factors;
 }
 
 class SideTableWriter {
@@ -130,7 +94,7 @@ class SideTableWriter {
 
 // All of a lowered weight but the matrix's numbers.
 Lowered lower_side_tables(const Weight& weight, const Arrangement& arrangement) {
-  const ScalePlan plan = plan_scales(weight);
+  const ScalePlan plan = plan_scales(weight, arrangement.segments, arrangement.group_of_unit);
   Lowered lowered;
   Blueprint& blueprint = lowered.blueprint;
   blueprint.outline = weight;
@@ -143,7 +107,9 @@ Lowered lower_side_tables(const Weight& weight, const Arrangement& arrangement) 
                       arrangement.segments,
                       plan.kind,
                       static_cast<bool>(weight.zero_points),
-                      weight.rounding == Rounding::kInt8};
+                      weight.rounding == Rounding::kInt8,
+                      static_cast<bool>(weight.offset),
+                      weight.codes.table};
 
   std::vector<float> cos_sin;
   const Tensor& angles = weight.before.rotations.angles;
@@ -167,57 +133,11 @@ Lowered lower_side_tables(const Weight& weight, const Arrangement& arrangement) 
   writer.add(blueprint.output_scales, weight.after.scales.to_float());
   writer.add(blueprint.group_of_unit, arrangement.group_of_unit);
   blueprint.originals.offset = writer.size();
-  for_each_original(weight,
+  for_each_original(weight, plan,
                     [&](const Tensor& tensor) { writer.append(tensor.data(), tensor.bytes()); });
   lowered.side_tables = writer.finish();
   blueprint.matrix_offset = lowered.side_tables.bytes();
   return lowered;
-}
-
-// result[n, j] = table[n / row_block, column_of[j]], or zero where column_of[j] is negative. A
-// table of one column gives that for every j.
-Tensor pick_columns(const Tensor& table, int64_t rows, int64_t row_block,
-                    const std::vector<int32_t>& column_of, const Threads& threads) {
-  const int64_t width = table.dim(1);
-  const int64_t picks = std::ssize(column_of);
-  const bool unchanged = row_block == 1 && picks == width && column_of.front() == 0 &&
-                         std::ranges::adjacent_find(column_of, [](int32_t a, int32_t b) {
-                           return b != a + 1;
-                         }) == column_of.end();
-  if (unchanged) return table;
-  Tensor result = Tensor::zeros(table.dtype(), {rows, picks});
-  const int size = size_of(table.dtype());
-  threads.for_ranges(rows, kChannelsPerTable, [&](int64_t begin, int64_t end) {
-    for (int64_t n = begin; n < end; ++n) {
-      const std::byte* row = table.data() + n / row_block * width * size;
-      for (int64_t j = 0; j < picks; ++j) {
-        if (column_of[j] < 0) continue;
-        std::memcpy(result.mutable_data() + (n * picks + j) * size,
-                    row + (width > 1 ? int64_t{column_of[j]} * size : 0), size);
-      }
-    }
-  });
-  return result;
-}
-
-Tensor unit_scales_of(const Weight& weight, const std::vector<int32_t>& group_of_unit,
-                      const Threads& threads) {
-  const ScalePlan plan = plan_scales(weight);
-  const int64_t channels = weight.codes.channels;
-  if (plan.kind == ScaleKind::kNone) return {};
-  if (plan.copied) {
-    return pick_columns(weight.scale.values, channels, weight.scale.channel_block, group_of_unit,
-                        threads);
-  }
-  Tensor scales = Tensor::zeros(DType::kF32, {channels, std::ssize(group_of_unit)});
-  threads.for_ranges(channels, kChannelsPerTable, [&](int64_t begin, int64_t end) {
-    float* next = scales.mutable_data<float>() + begin * scales.dim(1);
-    for (int64_t n = begin; n < end; ++n) {
-      for (const int32_t group : group_of_unit)
-        *next++ = group < 0 ? 0 : multiplier(weight, n, group);
-    }
-  });
-  return scales;
 }
 
 // `weight` has its originals back.
@@ -246,23 +166,12 @@ Arrangement read_arrangement(const Blueprint& blueprint, const std::byte* side_t
 }  // namespace
 
 std::string Blueprint::key() const {
-  const Weight& weight = outline;
-  std::string key = text("{} {} {} {} {} {} {} {} {} {} {}", weight.in_features,
-                         weight.out_features, matrix.describe(), static_cast<int>(weight.rounding),
-                         weight.before.hadamard.block, weight.before.hadamard.outer,
-                         weight.before.rotations.group, weight.before.rounds_to_int8,
-                         weight.after.hadamard.block, weight.after.hadamard.outer, weight.groups);
-  for (const ScaleTable* table : {&weight.scale, &weight.outer_scale, &weight.final_scale}) {
-    key += text(" {}{}", table->divides ? '/' : '*', table->channel_block);
+  std::string key = matrix.describe();
+  for_each_field([&](const Field&, const auto& member) { key += ", " + key_of(member); }, outline);
+  for (const Segment& segment : matrix.segments) {
+    key += text(" ({} {} {})", segment.slots, segment.unit, segment.ragged_units);
   }
-  for (size_t i = 0; i < matrix.segments.size(); ++i) {
-    const Segment& segment = matrix.segments[i];
-    key += text(" ({} {} {} {} {})", weight.codes.runs[i].columns, segment.slots, segment.unit,
-                segment.zero_point, segment.ragged_units);
-  }
-  for_each_tensor(weight,
-                  [&](std::string_view, const Tensor& tensor) { key += ", " + tensor.describe(); });
-  return key + (source_of_slot ? ", gathered" : "") + (weight.thinned ? ", thinned" : "");
+  return key + (source_of_slot ? ", gathered" : "");
 }
 
 Blueprint blueprint_of(const Weight& weight, int slot_multiple, int ragged_grain) {
@@ -275,11 +184,8 @@ Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads, i
   Matrix& matrix = lowered.matrix;
   matrix.format = lowered.blueprint.matrix;
   matrix.words = words_by_slot(weight.codes, arrangement, threads);
-  matrix.scales = unit_scales_of(weight, arrangement.group_of_unit, threads);
-  if (weight.zero_points) {
-    matrix.zero_points = pick_columns(weight.zero_points, weight.codes.channels, 1,
-                                      arrangement.group_of_unit, threads);
-  }
+  lower_tables(weight, plan_scales(weight, arrangement.segments, arrangement.group_of_unit),
+               arrangement.group_of_unit, matrix, threads);
   if (matrix.format.is_ragged()) {
     matrix.unit_in_block = Tensor::of(DType::kU8, arrangement.unit_in_block);
   }
@@ -289,8 +195,11 @@ Lowered lower(const Weight& weight, int slot_multiple, const Threads& threads, i
 Weight raise(const Blueprint& blueprint, const std::byte* side_tables, const Matrix& matrix,
              const Threads& threads) {
   Weight weight = blueprint.outline;
+  const int32_t* groups = blueprint.group_of_unit.in(side_tables);
+  const ScalePlan plan =
+      plan_scales(weight, blueprint.matrix.segments, {groups, groups + blueprint.matrix.units()});
   const std::byte* next = blueprint.originals.in(side_tables);
-  for_each_original(weight, [&](Tensor& tensor) {
+  for_each_original(weight, plan, [&](Tensor& tensor) {
     tensor = Tensor::view(tensor.dtype(), tensor.shape(), next).clone();
     next += round_up(tensor.bytes(), kTableAlignment);
   });
@@ -298,20 +207,14 @@ Weight raise(const Blueprint& blueprint, const std::byte* side_tables, const Mat
   weight.codes.words = words_by_column(weight.codes, arrangement, matrix.words, threads);
 
   weight.group_of = Tensor::zeros(DType::kI32, {blueprint.columns()});
-  std::vector<int32_t> unit_of_group(weight.groups, -1);
   const std::vector<int32_t> unit_of_slot = arrangement.unit_of_slot();
   for (size_t slot = 0; slot < unit_of_slot.size(); ++slot) {
     const int32_t column = arrangement.column_of_slot[slot];
     if (column < 0) continue;
-    const int32_t group = arrangement.group_of_unit.at(unit_of_slot[slot]);
-    unit_of_group.at(group) = unit_of_slot[slot];
-    weight.group_of.mutable_data<int32_t>()[column] = group;
+    weight.group_of.mutable_data<int32_t>()[column] =
+        arrangement.group_of_unit.at(unit_of_slot[slot]);
   }
-  const auto by_group = [&](const Tensor& by_unit) {
-    return pick_columns(by_unit, weight.codes.channels, 1, unit_of_group, threads);
-  };
-  if (plan_scales(weight).whole) weight.scale.values = by_group(matrix.scales);
-  if (weight.zero_points) weight.zero_points = by_group(matrix.zero_points);
+  raise_tables(matrix, plan, arrangement.group_of_unit, weight, threads);
   return weight;
 }
 

@@ -1,7 +1,6 @@
 #include "weight/lowering/matrix.hpp"
 
-#include <array>
-
+#include "base/arithmetic.hpp"
 #include "base/text.hpp"
 
 namespace bitkiln {
@@ -14,12 +13,42 @@ int64_t total(const std::vector<Segment>& segments, Measure measure) {
   return sum;
 }
 
+float entry_at(const Matrix& matrix, const Tensor& table, const Tensor& factors, int64_t channel,
+               int64_t unit) {
+  const float entry = table.float_at(channel * table.dim(1) + unit);
+  if (!factors) return entry;
+  const int64_t block = unit * matrix.format.segments.front().unit / kFactorSlots;
+  return entry * factors.float_at(channel * factors.dim(1) + block);
+}
+
+std::string_view name_of(ScaleKind kind) {
+  if (kind == ScaleKind::kSquared) return "squared";
+  if (has_block_factors(kind)) return "two-level";
+  return name_of(storage_type(kind));
+}
+
 }  // namespace
 
 DType storage_type(ScaleKind kind) {
-  constexpr std::array kTypes{DType::kU8,   DType::kF16,  DType::kBF16, DType::kF32,
-                              DType::kE4M3, DType::kE8M0, DType::kU8};
-  return kTypes.at(static_cast<size_t>(kind));
+  switch (kind) {
+    case ScaleKind::kF16:
+      return DType::kF16;
+    case ScaleKind::kBF16:
+      return DType::kBF16;
+    case ScaleKind::kF32:
+      return DType::kF32;
+    case ScaleKind::kE4M3:
+      return DType::kE4M3;
+    case ScaleKind::kE8M0:
+      return DType::kE8M0;
+    case ScaleKind::kBlockInt8:
+      return DType::kI8;
+    case ScaleKind::kNone:
+    case ScaleKind::kSquared:
+    case ScaleKind::kBlockUint4:
+      break;
+  }
+  return DType::kU8;
 }
 
 int64_t MatrixFormat::slots() const {
@@ -34,6 +63,8 @@ int64_t MatrixFormat::row_words() const {
   return total(segments, [](const Segment& segment) { return segment.words(); });
 }
 
+int64_t MatrixFormat::factor_blocks() const { return ceil_div(slots(), kFactorSlots); }
+
 std::string MatrixFormat::describe() const {
   std::string widths;
   std::string lengths;
@@ -44,14 +75,21 @@ std::string MatrixFormat::describe() const {
   }
   std::string description = text("{}-bit {}", widths, name_of(element));
   if (scales != ScaleKind::kNone) {
-    description += text(", {} scales",
-                        scales == ScaleKind::kSquared ? "squared" : name_of(storage_type(scales)));
+    description += text(", {} scales{}", name_of(scales), has_offsets ? " and offsets" : "");
     if (!is_ragged()) description += " per " + lengths;
   }
   if (is_ragged()) description += text(", ragged with {} groups per {}", lengths, kRaggedSlots);
   if (has_zero_points) description += ", zero points";
   if (rounds_to_int8) description += ", rounded to int8";
   return description;
+}
+
+float Matrix::scale_at(int64_t channel, int64_t unit) const {
+  return entry_at(*this, scales, scale_factors, channel, unit);
+}
+
+float Matrix::offset_at(int64_t channel, int64_t unit) const {
+  return offsets ? entry_at(*this, offsets, offset_factors, channel, unit) : 0;
 }
 
 Matrix Matrix::blank(const MatrixFormat& format) {
@@ -61,6 +99,12 @@ Matrix Matrix::blank(const MatrixFormat& format) {
   const Shape per_unit{format.channels, format.units()};
   if (format.scales != ScaleKind::kNone) {
     matrix.scales = Tensor::zeros(storage_type(format.scales), per_unit);
+  }
+  if (format.has_offsets) matrix.offsets = Tensor::zeros(storage_type(format.scales), per_unit);
+  if (has_block_factors(format.scales)) {
+    const Shape per_block{format.channels, format.factor_blocks()};
+    matrix.scale_factors = Tensor::zeros(DType::kF16, per_block);
+    if (format.has_offsets) matrix.offset_factors = Tensor::zeros(DType::kF16, per_block);
   }
   if (format.has_zero_points) matrix.zero_points = Tensor::zeros(DType::kU8, per_unit);
   if (format.is_ragged()) matrix.unit_in_block = Tensor::zeros(DType::kU8, {format.slots()});

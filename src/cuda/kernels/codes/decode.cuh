@@ -1,6 +1,9 @@
 #pragma once
 
-#include "cuda/kernels/codes/codes.cuh"
+#include "cuda/kernels/codes/integer.cuh"
+#include "cuda/kernels/codes/minifloat.cuh"
+#include "cuda/kernels/codes/table.cuh"
+#include "cuda/kernels/codes/trellis.cuh"
 
 // Turns a lane's share of a record into tensor-core operands, with their zero points and scales.
 namespace bitkiln::cuda {
@@ -9,16 +12,21 @@ namespace bitkiln::cuda {
 // The true weight is operand · kGain, times the unit's scale or over the channel's normalizer.
 template <RecordFormat kFormat, Real kType, Scaling kScaling>
 struct Decoder {
-  static constexpr bool kIntegers = kFormat.element == Element::kInteger;
+  static constexpr Family kFamily = family_of(kFormat.element);
+  static constexpr bool kIntegers = kFamily == Family::kInteger;
+  static constexpr bool kTwoLevels = has_block_factors(kFormat.scales);
   static constexpr bool kHasScales = kFormat.has_unit_scales();
   static constexpr bool kScalesSums = kHasScales && kScaling == Scaling::kSums;
   static constexpr bool kScalesWeights = kHasScales && kScaling != Scaling::kSums;
+  // The caller then adds each unit's offset, times the product of x with kOnes.
+  static constexpr bool kOffsetsSums = kScalesSums && kFormat.has_offsets;
   static constexpr int kUnitSteps = kFormat.unit / kStepSlots;
 
   // These two formats are defined by fp16 roundings.
   static constexpr Real kNative =
       is_trellis(kFormat.element) || kFormat.rounds_to_int8 ? Real::kF16 : kType;
   using Type = Float16<kNative>;
+  using Table = TableCodes<kFormat, kNative>;
   using Minifloats = MinifloatCodes<kNative, kFormat.element>;
 
   // Scaled fp16 operands move up in range, so that a channel's small ones keep their bits: by way
@@ -29,17 +37,28 @@ struct Decoder {
   static constexpr bool kNormalizes = kScalesWeights && !kSquared;
   static constexpr float kNormalizerGain = kHasGain && !kSquared ? 0x1p15F : 1;
   using Integers = IntegerCodes<kNative, kFormat.bits, kHasGain && kSquared>;
-  static constexpr int kExponent = kFormat.rounds_to_int8        ? -24
-                                   : kIntegers                   ? Integers::kExponent
-                                   : is_trellis(kFormat.element) ? 0
-                                                                 : Minifloats::kExponent;
+  static constexpr int kExponent = [] {
+    switch (kFamily) {
+      case Family::kInteger:
+        return kFormat.rounds_to_int8 ? -24 : Integers::kExponent;
+      case Family::kMinifloat:
+        return Minifloats::kExponent;
+      case Family::kTable:
+        return Table::kExponent;
+      case Family::kTrellis:
+        break;
+    }
+    return 0;
+  }();
   static constexpr float kGain = power_of_two(-kExponent);
+  static constexpr u32 kOnes = kOffsetsSums ? Type::power(kExponent) : 0;
 
   LaneRecord<kFormat> record;
   float normalizers[2];       // of the lane's two rows, times kNormalizerGain
   const float* unit_factors;  // of this block, for ScaleKind::kSquared
 
   BITKILN_INLINE float scale(int unit, int row) const {
+    if constexpr (kTwoLevels) return two_level(false, unit, row, 1);
     const int index = 2 * unit + row;
     constexpr int kBits = kFormat.scale_bits();
     if constexpr (kBits == 16) {
@@ -57,14 +76,29 @@ struct Decoder {
     return float_from_bits(field);
   }
 
+  BITKILN_INLINE float offset(int unit, int row) const {
+    if constexpr (kTwoLevels) {
+      return two_level(true, unit, row, 1);
+    } else if constexpr (kFormat.scales == ScaleKind::kF32) {
+      return float_from_bits(record.zeros[2 * unit + row]);
+    } else {
+      constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
+      return float_of_half<kStored>(record.zeros[unit], row);
+    }
+  }
+
   BITKILN_INLINE void decode(int step, u32 (&operand)[4]) const {
     BITKILN_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int unit = kFormat.ragged() ? 2 * step + i / 2 : step / kUnitSteps;
       u32 value = unscaled_or_folded(4 * step + i, unit);
-      if constexpr (kFormat.has_offsets) {
+      if constexpr (kFormat.has_offsets && kScalesWeights) {
         static_assert(kScaling == Scaling::kWeights);
-        value = scaled_and_offset(value, unit, i % 2);
+        if constexpr (kTwoLevels) {
+          value = recentred_and_scaled(4 * step + i, unit);
+        } else {
+          value = scaled_and_offset(value, unit, i % 2);
+        }
       } else if constexpr (kScalesWeights && kScaling == Scaling::kWeights) {
         value = Type::multiply(value, repeat_half(normalized_scales(unit), i % 2));
       }
@@ -78,6 +112,20 @@ struct Decoder {
  private:
   BITKILN_INLINE int stored_unit(int unit) const {
     return kFormat.ragged() ? take_bits(record.copied_units, 8 * unit, 8) : unit;
+  }
+
+  // A scale or offset with its block factor, times a power of two. As the second byte of a float,
+  // an entry v reads as 2^15 + v, and one FMA then gives the exact product.
+  BITKILN_INLINE float two_level(bool of_offsets, int unit, int row, float gain) const {
+    constexpr bool kSigned = kFormat.scales == ScaleKind::kBlockInt8;
+    const u32* words = of_offsets ? record.zeros : record.scales;
+    const u32 bytes =
+        kSigned ? words[unit / 2] ^ 0x80808080 : words[unit / 4] >> 4 * row & 0x0F0F0F0F;
+    const int byte = kSigned ? unit % 2 * 2 + row : unit % 4;
+    const float raised = float_from_bits(pick_bytes(bytes, 0x47000000, 0x7404 + 16 * byte));
+    const float factor =
+        float_of_half<Real::kF16>(record.block_factors[of_offsets ? 1 : 0], row) * gain;
+    return fmaf(raised, factor, factor * (kSigned ? -32896.0F : -32768.0F));
   }
 
   // This and the next three give one half for each of the lane's rows.
@@ -99,24 +147,48 @@ struct Decoder {
       const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x1404 : 0x3424);
       return Type::multiply(Scales::decode(&both, field_of(1, 8)), Type::power(kShift));
     }
+    if constexpr (kTwoLevels) {
+      return pair_of<kType>(two_level(false, unit, 0, normalizers[0]),
+                            two_level(false, unit, 1, normalizers[1]));
+    }
     return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
   }
 
   // An offset cancels most or all of code · scale, so neither may be rounded before they are added.
   // That takes fp32 unless they are stored as kType.
   BITKILN_INLINE u32 scaled_and_offset(u32 codes, int unit, int row) const {
-    constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
-    const auto offset = [&](int of_row) {
-      return float_of_half<kStored>(record.zeros[unit], of_row) *
-             (normalizers[of_row] * (1 / kGain));
+    const auto addend = [&](int of_row) {
+      return offset(unit, of_row) * (normalizers[of_row] * (1 / kGain));
     };
-    if constexpr (kStored == kType) {
+    if constexpr (kFormat.scales == (kType == Real::kF16 ? ScaleKind::kF16 : ScaleKind::kBF16)) {
       return pair_fma<kType>(codes, repeat_half(normalized_scales(unit), row),
-                             repeat_half(pair_of<kType>(offset(0), offset(1)), row));
+                             repeat_half(pair_of<kType>(addend(0), addend(1)), row));
     }
     const float factor = scale(unit, row) * normalizers[row];
-    return pair_of<kType>(float_of_half<kType>(codes, 0) * factor + offset(row),
-                          float_of_half<kType>(codes, 1) * factor + offset(row));
+    return pair_of<kType>(float_of_half<kType>(codes, 0) * factor + addend(row),
+                          float_of_half<kType>(codes, 1) * factor + addend(row));
+  }
+
+  // The same with less work for each pair. The code whose weight is nearest to zero serves as a
+  // zero point, and leaves an offset no larger than any weight. So both can be rounded to kType.
+  BITKILN_INLINE u32 recentred_and_scaled(int pair, int unit) const {
+    constexpr float kLastCode = low_bits(kFormat.bits) / kGain;
+    constexpr float kRounder = 0x1.8p23F / kGain;  // adding it rounds to a whole code
+    float addends[2];
+    float rests[2];
+    BITKILN_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float step = two_level(false, unit, row, normalizers[row]);
+      const float whole = two_level(true, unit, row, normalizers[row] * (1 / kGain));
+      addends[row] =
+          fmaf(saturated_ratio(whole, step * -kLastCode), -kLastCode, kRounder) - kRounder;
+      rests[row] = fmaf(-step, addends[row], whole);
+    }
+    const u32 centred =
+        pair_fma<kType>(Integers::masked(record.codes, pair), Integers::multiplier(pair),
+                        repeat_half(pair_of<kType>(addends[0], addends[1]), pair % 2));
+    return pair_fma<kType>(centred, repeat_half(normalized_scales(unit), pair % 2),
+                           repeat_half(pair_of<kType>(rests[0], rests[1]), pair % 2));
   }
 
   BITKILN_INLINE u32 zero_points(int unit) const {
@@ -140,9 +212,12 @@ struct Decoder {
         addend = repeat_half(Type::multiply(zero_points(unit), kNegativeTop), pair % 2);
       }
       return pair_fma<kNative>(Integers::masked(record.codes, pair), multiplier, addend);
-    } else if constexpr (is_trellis(kFormat.element)) {
+    } else if constexpr (kFamily == Family::kTrellis) {
       return TrellisCodes<kFormat>::decode(record, pair);
+    } else if constexpr (kFamily == Family::kTable) {
+      return Table::decode(record.codes, pair);
     } else {
+      static_assert(kFamily == Family::kMinifloat);
       return Minifloats::decode(record.codes, pair);
     }
   }

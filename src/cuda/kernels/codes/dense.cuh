@@ -16,6 +16,7 @@ BITKILN_INLINE u32 dense_offset(u32 line, u32 row, u32 piece) {
 template <Real kType>
 struct DenseDecoder {
   static constexpr bool kScalesSums = false;
+  static constexpr bool kOffsetsSums = false;
   static constexpr bool kNormalizes = false;
   static constexpr float kNormalizerGain = 1;
   static constexpr float kGain = 1;

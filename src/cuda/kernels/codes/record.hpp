@@ -15,6 +15,7 @@
 // one mask extracts a pair (see field_of). Trellis codes cannot be split so: there the lane's words
 // are one stream, with its 8·bits new bits of each step as a little-endian integer.
 //
+// Scales follow the codes, then zero points or offsets, then any block factors.
 // A ragged record ends with 64 *marks*: bit j is set if slots 2·j and 2·j + 1 begin a later unit.
 namespace bitkiln::cuda {
 
@@ -53,6 +54,17 @@ constexpr float kFoldableScaleRatio = 32;
 
 constexpr int kFixedNormalizerExponent = -9;
 
+// The values of Element::kTable, in two *planes* of four words: the low bytes of all 16, then their
+// high bytes.
+struct BytePlanes {
+  bool of_bytes = false;  // all values are int8, so the low plane has them, plus 128
+  int exponent = 0;       // otherwise they are times 2^exponent, and so at most 1
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no <array>.
+  u32 halves[8] = {};
+  u32 bfloats[8] = {};
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
 struct RecordFormat {
   Element element = Element::kInteger;
   int bits = 4;
@@ -62,9 +74,11 @@ struct RecordFormat {
   bool has_zero_points = false;
   bool rounds_to_int8 = false;
   int ragged_units = 0;
-  // These two are for foreign matrices (see foreign_matrix.hpp).
-  bool has_offsets = false;   // in place of zero points: added after scaling, in the scales' type
-  bool tables_apart = false;  // the records' *tails* are stored by themselves, in the same order
+  bool has_offsets =
+      false;  // in place of zero points: added after scaling, and stored as scales are
+  // For GPTQModel's matrices: the records' *tails* are stored by themselves, in the same order.
+  bool tables_apart = false;
+  BytePlanes table = {};
 
   // Not packed at all (see dense.cuh).
   constexpr bool dense() const { return bits == 16; }
@@ -85,23 +99,9 @@ struct RecordFormat {
   constexpr int table_index(int row, int unit_index) const {
     return (row % 8 * units() + unit_index) * 2 + row / 8;
   }
-  constexpr int scale_bits() const {
-    switch (scales) {
-      case ScaleKind::kNone:
-        return 0;
-      case ScaleKind::kSquared:
-        return 4;
-      case ScaleKind::kE4M3:
-      case ScaleKind::kE8M0:
-        return 8;
-      case ScaleKind::kF32:
-        return 32;
-      default:
-        return 16;
-    }
-  }
+  constexpr int scale_bits() const { return bits_of(scales); }
   constexpr int zero_bits() const {
-    return has_offsets ? 16 : !has_zero_points ? 0 : bits <= 4 ? 4 : 8;
+    return has_offsets ? scale_bits() : !has_zero_points ? 0 : bits <= 4 ? 4 : 8;
   }
   constexpr int table_bytes(int field_bits) const {
     return kStripChannels * units() * field_bits / 8;
@@ -109,7 +109,16 @@ struct RecordFormat {
   constexpr int code_bytes() const { return kLanes * lane_words() * 4; }
   constexpr int scales_offset() const { return code_bytes(); }
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
-  constexpr int marks_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
+  constexpr int factors_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
+  constexpr int marks_offset() const { return factors_offset() + 8 * lane_factor_bytes(); }
+
+  // A lane's block factors are side by side: those of the scales, then those of the offsets.
+  constexpr int lane_factor_bytes() const {
+    return !has_block_factors(scales) ? 0 : has_offsets ? 8 : 4;
+  }
+  constexpr int factor_offset(int row, bool of_offsets) const {
+    return factors_offset() + row % 8 * lane_factor_bytes() + (of_offsets ? 4 : 0) + row / 8 * 2;
+  }
 
   // Those of a format that rounds to int8 are part of decoding instead.
   constexpr bool has_unit_scales() const { return scales != ScaleKind::kNone && !rounds_to_int8; }
@@ -117,7 +126,8 @@ struct RecordFormat {
   // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
   constexpr bool can_fold() const {
     return element == Element::kInteger && zero_bits() == 0 && has_unit_scales() &&
-           (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kSquared;
+           (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kSquared &&
+           !has_block_factors(scales);
   }
 
   // NVFP4's scales times 2^-9 are below 1, and every product with a code is exact.

@@ -11,6 +11,7 @@ BITKILN_INLINE void multiply_block(Accumulator& warp, const Decode (&decoders)[k
                                    const XAddresses& x) {
   float unit_sums[kWarpStrips][4 * kRowGroups] = {};
   auto& sums = Decode::kScalesSums ? unit_sums : warp.sums;
+  float x_sums[4 * kRowGroups] = {};  // of a unit, for its offsets
   u32 rows[kRowGroups][4];
   BITKILN_UNROLL
   for (int step = 0; step < kBlockSteps; ++step) {
@@ -18,6 +19,12 @@ BITKILN_INLINE void multiply_block(Accumulator& warp, const Decode (&decoders)[k
     for (int group = 0; group < kRowGroups; ++group) {
       if (step % 2 == 0)
         load_matrices(rows[group], x.of[step / 2] + warp.x.offset() + group * 1024);
+      if constexpr (Decode::kOffsetsSums) {
+        const u32 ones[4] = {Decode::kOnes, Decode::kOnes, Decode::kOnes, Decode::kOnes};
+        BITKILN_UNROLL
+        for (int i = 0; i < 4 && step % Decode::kUnitSteps == 0; ++i) x_sums[4 * group + i] = 0;
+        warp_mma<kOperand>(x_sums + 4 * group, ones, rows[group] + step % 2 * 2);
+      }
     }
     BITKILN_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip) {
@@ -34,6 +41,10 @@ BITKILN_INLINE void multiply_block(Accumulator& warp, const Decode (&decoders)[k
           const float scale = decoders[strip].scale(step / Decode::kUnitSteps, i / 2 % 2);
           if (kShape.rows > 1 || i % 2 == 0) warp.sums[strip][i] += scale * unit_sums[strip][i];
           unit_sums[strip][i] = 0;
+          if constexpr (Decode::kOffsetsSums) {
+            const float offset = decoders[strip].offset(step / Decode::kUnitSteps, i / 2 % 2);
+            if (kShape.rows > 1 || i % 2 == 0) warp.sums[strip][i] += offset * x_sums[i];
+          }
         }
       }
     }
@@ -67,6 +78,7 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
   u32 operands[2][kBatch * kWarpStrips][4];
   XRing previous_x = warp.x;
   constexpr bool kScalesSums = DecoderOf<kFormat, kScaling>::kScalesSums;
+  static_assert(!DecoderOf<kFormat, kScaling>::kOffsetsSums);
   float block_sums[kWarpStrips][4 * kRowGroups] = {};
   float scales[kWarpStrips][2] = {};
   auto& sums = kScalesSums ? block_sums : warp.sums;

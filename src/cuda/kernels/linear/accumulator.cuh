@@ -71,12 +71,14 @@ struct SharedMemory {
 template <RecordFormat kFormat, bool = kFormat.dense()>
 struct RecordReader {
   using Lane = LaneRecord<kFormat>;
+  static constexpr int kFactorBytes = kFormat.lane_factor_bytes();
   static constexpr int kTablePitch = kTablesApart ? kTailBytes : kFormat.pitch();
 
   u32 codes;
   u32 last_codes;
   u32 scales;
   u32 zeros;
+  u32 factors;
 
   BITKILN_INLINE explicit RecordReader(const Accumulator& warp) {
     const u32 block = warp.weights.start() + warp.block_in_stage() * kShared.weight_block_bytes;
@@ -96,6 +98,9 @@ struct RecordReader {
     }
     if constexpr (Lane::kZeroBytes > 0) {
       zeros = computed_once(tables + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes);
+    }
+    if constexpr (kFactorBytes > 0) {
+      factors = computed_once(tables + kFormat.factors_offset() + lane / 4 * kFactorBytes);
     }
   }
 
@@ -117,6 +122,9 @@ struct RecordReader {
     } else {
       load_shared<Lane::kScaleBytes>(record.scales, scales + table_offset);
       load_shared<Lane::kZeroBytes>(record.zeros, zeros + table_offset);
+      if constexpr (kFactorBytes > 0) {
+        load_shared<kFactorBytes>(record.block_factors, factors + table_offset);
+      }
     }
     if constexpr (is_trellis(kFormat.element)) {
       BITKILN_UNROLL

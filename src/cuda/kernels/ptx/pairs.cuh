@@ -71,6 +71,20 @@ BITKILN_INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
 }
 
+// The same for a selector that is not a constant. The top bit of each of its nibbles must be clear,
+// which spares the mask that __byte_perm applies.
+BITKILN_INLINE u32 look_up_bytes(u32 low, u32 high, u32 selector) {
+  u32 d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
+  return d;
+}
+
+// Roughly a / b, clamped to [0, 1]. NaN gives 0.
+BITKILN_INLINE float saturated_ratio(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return __saturatef(a * b);
+}
+
 BITKILN_INLINE u32 add_bytes(u32 bytes, u32 start) {
   asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(start) : "r"(bytes));
   return start;

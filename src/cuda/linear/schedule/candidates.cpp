@@ -124,14 +124,15 @@ Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
   if (shape.byte_operands) return Scaling::kSums;
   const RecordFormat& first = problem.format.segments.front();
   if (first.rounds_to_int8) return first.tables_apart ? Scaling::kWeights : Scaling::kFolded;
-  if (problem.batch_invariant || first.ragged() || first.has_offsets) return Scaling::kWeights;
+  if (problem.batch_invariant || first.ragged() || (first.has_offsets && first.tables_apart))
+    return Scaling::kWeights;
   const auto is_cheaper_on_sums = [&](const RecordFormat& format) {
     const int sums = shape.row_groups() * format.units();
     const bool wgmma = shape.engine == Engine::kWarpgroups;
     if (!wgmma && shape.rows <= 16 && sums <= 4) return true;
     // Where folding is impossible, the alternative is a multiplication for every pair of weights.
     return shape.on_hopper() && !shape.routed && format.has_unit_scales() && !format.can_fold() &&
-           sums <= 8 && (!wgmma || format.units() == 1);
+           sums <= 8 && (!wgmma || (format.units() == 1 && !format.has_offsets));
   };
   if (std::ranges::all_of(problem.format.segments, is_cheaper_on_sums)) return Scaling::kSums;
   // With 128 rows the tensor cores hide the decoding anyway, and fp16 would compile two loops.

@@ -9,6 +9,27 @@ namespace {
 // Not fitted: it favours shapes that quickly use up what arrived while the previous kernel ran.
 constexpr double kCatchUpBlocks = 8;
 
+double code_instructions(const RecordFormat& format) {
+  switch (family_of(format.element)) {
+    case Family::kInteger:
+      return 16 % format.bits == 0 ? 9 : 12;
+    case Family::kTrellis:
+      return 40;
+    case Family::kTable:
+      return format.table.of_bytes ? 19 : 21;
+    case Family::kMinifloat:
+      break;
+  }
+  return 16;
+}
+
+// For each unit. GPTQModel's offsets were left out when the constants were fitted.
+int offset_instructions(const RecordFormat& format, const KernelShape& shape) {
+  if (!format.has_offsets || format.tables_apart) return 0;
+  if (shape.scaling == Scaling::kSums) return 4 + 4 * shape.row_groups();
+  return has_block_factors(format.scales) ? 16 : 5;
+}
+
 // To make one step's operand, counted from the decoder.
 double decode_instructions(const RecordFormat& format, const KernelShape& shape) {
   if (shape.byte_operands) {
@@ -16,13 +37,12 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
     return 4 + static_cast<double>(format.units() * per_unit) / kBlockSteps;
   }
   if (format.dense()) return 2;
-  double codes = 16;
-  if (format.element == Element::kInteger) codes = 16 % format.bits == 0 ? 9 : 12;
-  if (is_trellis(format.element)) codes = 40;
+  const double codes = code_instructions(format);
   if (format.rounds_to_int8) return codes + (shape.scaling == Scaling::kFolded ? 2 : 16);
   if (format.scales == ScaleKind::kNone) return codes;
   const int per_unit = (shape.scaling == Scaling::kSums ? 2 + 4 * shape.row_groups() : 6) +
-                       (format.has_zero_points ? 2 : 0) +
+                       (format.has_zero_points ? 2 : 0) + offset_instructions(format, shape) +
+                       (has_block_factors(format.scales) ? 2 : 0) +
                        (format.scales == ScaleKind::kSquared ? 4 : 0) + (format.ragged() ? 6 : 0);
   return codes + (shape.scaling == Scaling::kWeights ? 4 : 0) +
          static_cast<double>(format.lane_units() * per_unit) / kBlockSteps;

@@ -27,7 +27,10 @@ int extra_registers(const RecordFormat& format) {
   const int constants = format.can_fold() || format.scales == ScaleKind::kNone ? 0 : 3;
   const int factors = format.scales == ScaleKind::kSquared ? 2 + format.lane_units() : 0;
   const int straddling = format.bits > 4 && format.bits < 8 ? 3 : 0;
-  return std::max(0, format.lane_words() + history + tables - 9) + constants + factors + straddling;
+  // Each block factor is a float, beside its product with a constant.
+  const int block_factors = format.lane_factor_bytes();
+  return std::max(0, format.lane_words() + history + tables - 9) + constants + factors +
+         straddling + block_factors;
 }
 
 // With one pass, the operands take the place of the codes. With more, the record stays beside them.
@@ -56,7 +59,12 @@ int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
 int registers_beyond_shape(const RecordFormat& format, const KernelShape& shape) {
   if (format.dense()) return 0;
   if (shape.byte_operands) return extra_byte_registers(format);
-  return shape.warp_strips * extra_registers(format) + scaling_registers(format, shape);
+  const int table = format.element != Element::kTable ? 0 : format.table.of_bytes ? 6 : 10;
+  const int offsets = !format.has_offsets || format.tables_apart ? 0
+                      : shape.scaling == Scaling::kSums          ? 4 + 8 * shape.row_groups()
+                                                                 : 6 * shape.warp_strips;
+  return shape.warp_strips * extra_registers(format) + scaling_registers(format, shape) + table +
+         offsets;
 }
 
 }  // namespace
