@@ -32,6 +32,10 @@ _read = function(
     POINTER(c_int64),
     result=c_void_p,
 )
+_gguf_file, _gguf_config = (
+    function(f"bitkiln_private_checkpoint_gguf_{part}", c_void_p, result=c_char_p)
+    for part in ("file", "config")
+)
 _tensor_names = function("bitkiln_private_checkpoint_tensor_names", c_void_p, c_char_p, _Visit)
 _open_files = function(
     "bitkiln_private_checkpoint_open_files", c_char_p, POINTER(c_char_p), c_int64, result=c_void_p
@@ -71,9 +75,10 @@ class Summary:
 
 
 class Checkpoint:
-    """A quantized model on disk: its directory, or one safetensors file. Only headers are read.
+    """A quantized model on disk: its directory, or a safetensors or GGUF file.
 
-    `modules` names the quantized modules, and `config` is the quantization config.
+    Only headers are read. `modules` names the quantized modules, and `config` is the quantization
+    config.
     """
 
     __module__ = "bitkiln"
@@ -128,6 +133,16 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"bitkiln.Checkpoint({self._path!r})"
+
+    @property
+    def _gguf_file(self) -> str:
+        """Empty unless the model is a GGUF file. Of a split one, the part that has the settings."""
+        return os.fsdecode(_gguf_file(self._handle))
+
+    def _gguf_model_config(self) -> dict[str, Any]:
+        """What the config.json of a GGUF file's model would hold."""
+        config: dict[str, Any] = json.loads(_gguf_config(self._handle))
+        return config
 
     def _read(
         self,

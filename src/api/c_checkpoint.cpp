@@ -51,6 +51,17 @@ bitkiln_private_checkpoint_config(const bitkiln_checkpoint* checkpoint, const ch
   return guard([&] { *json = checkpoint->value.config_json().c_str(); });
 }
 
+// Each is empty unless the model is a GGUF file.
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_checkpoint_gguf_file(const bitkiln_checkpoint* checkpoint, const char** path) {
+  return guard([&] { *path = checkpoint->value.gguf().file.c_str(); });
+}
+
+BITKILN_PRIVATE bitkiln_status
+bitkiln_private_checkpoint_gguf_config(const bitkiln_checkpoint* checkpoint, const char** json) {
+  return guard([&] { *json = checkpoint->value.gguf().model_config.c_str(); });
+}
+
 // `files` are names within the directory.
 BITKILN_PRIVATE bitkiln_status
 bitkiln_private_checkpoint_open_files(const char* directory, const char* const* files,

@@ -7,7 +7,9 @@
 
 #include "base/error.hpp"
 #include "formats/containers/mapped_file.hpp"
+#include "formats/gguf_model/gguf_model.hpp"
 #include "formats/json.hpp"
+#include "formats/mlx_model.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/tensor_names.hpp"
 
@@ -50,16 +52,15 @@ std::optional<FoundConfig> find_config(const fs::path& directory,
   return found;
 }
 
-// MLX has a config that could pass for GPTQ's, and keeps its codes in `weight`.
-void refuse_mlx(const StoredTensors& tensors, std::string_view path) {
-  for (const auto& [name, tensor] : tensors) {
-    if (!has_type(tensor.outline, kWord32Types)) continue;
-    const auto [module, member] = split_last(name);
-    if (member == "weight" && tensors.contains(text("{}.scales", module))) {
-      fail<FormatError>("{} is quantized in MLX's format ({}, for one), which is not supported",
-                        path, module);
-    }
-  }
+std::optional<FoundConfig> mlx_config(const std::optional<FoundConfig>& model,
+                                      std::string_view path) {
+  std::optional<FoundConfig> found = member_of(model, "quantization");
+  if (!found) found = member_of(model, "quantization_config");
+  if (!found)
+    fail<FormatError>("{} is in MLX's format, but no config.json gives its quantization", path);
+  found->object.erase("quant_method");
+  found->object.add("quant_method", Json::string("mlx"));
+  return found;
 }
 
 }  // namespace
@@ -68,21 +69,36 @@ Checkpoint::Checkpoint(const fs::path& path, const std::vector<std::string>& fil
   std::error_code ignored;
   const bool is_directory = fs::is_directory(path, ignored);
   if (!is_directory && !is_listed(path)) fail<FormatError>("{} does not exist", path_);
-  if (!is_directory && lower_case(path.extension().native()) == ".gguf") {
-    fail<FormatError>("{} is a GGUF file, and GGUF is not supported", path_);
-  }
   directory_ = is_directory ? path : path.parent_path();
+  if (const fs::path gguf = files.empty() ? find_gguf(path) : ""; !gguf.empty()) {
+    const Gguf file = open_gguf(gguf);
+    GgufModel model = gguf_model_of(file, gguf.native());
+    model_ = ModelFacts::parse(model.config);
+    gguf_ = {file.path, model.config.dump()};
+    tensors_ = std::move(model.tensors);
+    config_json_ = R"({"quant_method": "gguf"})";
+    config_ = Config::parse(config_json_);
+    find_modules();
+    return;
+  }
   const std::optional<FoundConfig> model = read_json_file(directory_ / "config.json");
   if (model) model_ = ModelFacts::parse(model->object);
-  const std::optional<FoundConfig> found = find_config(directory_, model);
-  config_json_ = found ? found->object.dump() : "{}";
-  config_ = Config::parse(config_json_, found ? found->source : path_);
+  std::optional<FoundConfig> found = find_config(directory_, model);
+  const auto parse_config = [&] {
+    config_json_ = found ? found->object.dump() : "{}";
+    config_ = Config::parse(config_json_, found ? found->source : path_);
+  };
+  parse_config();
   if (!files.empty()) {
     tensors_ = open_safetensors_files(directory_, files);
   } else {
     tensors_ = is_directory ? open_safetensors_directory(path) : open_safetensors(path).tensors;
   }
-  refuse_mlx(tensors_, path_);
+  if (has_mlx_codes(tensors_)) {
+    found = mlx_config(model, path_);
+    parse_config();
+    undo_mlx_conversion(tensors_, model_, path_);
+  }
   find_modules();
 
   for (const std::string& module : module_names_) {

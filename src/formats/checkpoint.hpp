@@ -16,18 +16,25 @@ namespace bitkiln {
 
 struct Module;
 
-// A model on disk: its safetensors files, mapped into memory, and its quantization config. Any
-// number of threads may read from one, and what they read may outlive it.
+// A model on disk: its safetensors or GGUF files, mapped into memory, and its quantization config.
+// Any number of threads may read from one, and what they read may outlive it.
 class Checkpoint {
  public:
-  // `path` is the model's directory, or one safetensors file, whose config lies beside it. Only
-  // headers are read. A dense model opens too, and has no modules. `files`, if any, are the ones of
-  // the directory that hold the model, relative to it.
+  // `path` is the model's directory, a GGUF file, or one safetensors file, whose config lies beside
+  // it. Only headers are read. A dense model opens too, and has no modules. `files`, if any, are
+  // the ones of the directory that hold the model, relative to it.
   explicit Checkpoint(const std::filesystem::path& path,
                       const std::vector<std::string>& files = {});
 
   // The quantization config as a JSON object, from whichever file has it; "{}" if none does.
   const std::string& config_json() const { return config_json_; }
+
+  // Both are empty unless the model is a GGUF file. See gguf_model.hpp for how it is presented.
+  struct GgufOrigin {
+    std::filesystem::path file;
+    std::string model_config;  // what config.json would hold
+  };
+  const GgufOrigin& gguf() const { return gguf_; }
 
   const ModelFacts& model() const { return model_; }
 
@@ -89,6 +96,7 @@ class Checkpoint {
   std::string config_json_;
   Config config_;
   ModelFacts model_;
+  GgufOrigin gguf_;
   StoredTensors tensors_;
   std::map<std::string, Place, std::less<>> modules_;
   std::vector<std::string> module_names_;

@@ -33,6 +33,14 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kMemberO
     {"_input_scale", "input_scale"},
 }};
 
+// bitsandbytes names its tables after the weight, as in "up_proj.weight.absmax".
+std::pair<std::string_view, std::string_view> split_member(std::string_view name) {
+  const auto [module, member] = split_last(name);
+  if (!module.ends_with(".weight")) return {module, member};
+  const std::string_view owner = split_last(module).first;
+  return {owner, name.substr(owner.size() + 1)};
+}
+
 bool has_scale(const StoredTensors& tensors, const std::string& parameter) {
   return std::ranges::any_of(kMemberOfSuffix, [&](const auto& entry) {
     return entry.second.starts_with("weight_scale") &&
@@ -69,7 +77,7 @@ std::string Checkpoint::Place::dense_name() const {
 
 void Checkpoint::find_modules() {
   for (const auto& [name, tensor] : tensors_) {
-    const auto [module, member] = split_last(name);
+    const auto [module, member] = split_member(name);
     if (module.empty()) continue;
     const Tensor& outline = tensor.outline;
     const size_t rank = outline.shape().size();

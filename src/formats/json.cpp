@@ -182,6 +182,21 @@ std::optional<bool> Json::truth() const {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): at most kMaxJsonDepth deep
+Json Json::real(float value) {
+  std::string digits = text("{}", value);
+  if (!std::isfinite(value)) return string(digits);
+  if (digits.find_first_of(".e") == std::string::npos) digits += ".0";
+  return {Kind::kNumber, {}, digits, {}};
+}
+
+std::optional<double> Json::real() const {
+  double value = 0;
+  const char* end = scalar.data() + scalar.size();
+  const auto [last, error] = std::from_chars(scalar.data(), end, value);
+  if (!is(Kind::kNumber) || error != std::errc{} || last != end || !std::isfinite(value)) return {};
+  return value;
+}
+
 std::string Json::dump() const {
   if (is(Kind::kNull)) return "null";
   if (is(Kind::kString)) return in_quotes(scalar);

@@ -26,6 +26,7 @@ struct Json {
 
   static Json string(std::string content) { return {Kind::kString, {}, std::move(content), {}}; }
   static Json number(int64_t value) { return {Kind::kNumber, {}, std::to_string(value), {}}; }
+  static Json real(float value);  // a string, if it is not finite
   static Json boolean(bool value) { return {Kind::kBool, {}, value ? "true" : "false", {}}; }
   static Json object() { return {Kind::kObject, {}, {}, {}}; }
   static Json array(std::vector<Json> items) { return {Kind::kArray, {}, {}, std::move(items)}; }
@@ -40,6 +41,7 @@ struct Json {
   // 4, 4.0 and "4" are all 4; true, "True" and 1 are all true.
   std::optional<int64_t> integer() const;
   std::optional<bool> truth() const;
+  std::optional<double> real() const;  // of a number that is finite
 
   std::string dump() const;
   std::string describe() const;  // the dump, cut short for a message

@@ -87,7 +87,9 @@ ModuleSummary complete(const Reader& reader, const Module& module, ModuleSummary
     const bool padded = module.outline("bias").shape() == Shape{channels};
     module.expect("bias", kFloatTypes, {padded ? channels : summary.out_features});
   }
-  for (const auto& [name, tensor] : module.tensors) summary.bytes += tensor.outline.bytes();
+  for (const auto& [name, tensor] : module.tensors) {
+    if (!describes_a_gguf_tensor(name)) summary.bytes += tensor.outline.bytes();
+  }
   return summary;
 }
 

@@ -38,13 +38,14 @@ Weight read_shard(const Reader& reader, const Module& module, Weight whole,
   Weight part = shard(whole, dim, start, stop, threads);
   if (module.options.without_codes) return part;
 
-  const CodePlace place = reader.find_codes(module);
-  const Tensor& stored = module.outline(place.tensor);
-  if (dim == 1 && !has_even_columns(whole, stored)) {
+  if (reader.find_codes == nullptr ||
+      (dim == 1 && !has_even_columns(whole, module.outline(reader.find_codes(module).tensor)))) {
     whole.codes.words = reader.read_codes(module, whole.codes, threads);
     return shard(whole, dim, start, stop, threads);
   }
 
+  const CodePlace place = reader.find_codes(module);
+  const Tensor& stored = module.outline(place.tensor);
   const auto extent = [dim = dim](const Codes& codes) {
     return dim == 0 ? codes.channels : codes.columns();
   };

@@ -36,6 +36,10 @@ bool is_activation_scale(std::string_view member) {
                             "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"});
 }
 
+bool describes_a_gguf_tensor(std::string_view member) {
+  return is_one_of(member, {"ggml_type", "ggml_rows", "ggml_columns"});
+}
+
 bool may_stay_unused(std::string_view name, const ModelFacts& model) {
   static const Pattern harmless(
       R"(.*(_activation_scale|_input_scale|(input|output|_bmm)_quantizer\._amax)$)"

@@ -16,6 +16,9 @@ std::pair<std::string_view, std::string_view> split_last(std::string_view name);
 // cache. We round neither.
 bool is_activation_scale(std::string_view member);
 
+// Whether a tensor of this name within its module was made from the header of a GGUF file.
+bool describes_a_gguf_tensor(std::string_view member);
+
 // Whether a tensor cannot change the model's result, so that nothing has to use it.
 bool may_stay_unused(std::string_view name, const ModelFacts& model);
 

@@ -20,7 +20,7 @@ enum class Element : unsigned char {
 };
 
 // The elements of a family share a packed layout and a decoder in each backend.
-enum class Family : unsigned char { kInteger, kMinifloat, kTrellis, kTable };
+enum class CodeFamily : unsigned char { kInteger, kMinifloat, kTrellis, kTable };
 
 // Which codes of a minifloat are NaN.
 enum class NanCodes : unsigned char {
@@ -32,7 +32,7 @@ enum class NanCodes : unsigned char {
 
 struct CodeTraits {
   const char* name = nullptr;
-  Family family = Family::kInteger;
+  CodeFamily family = CodeFamily::kInteger;
   int bits = 0;  // 0 for any width from 1 to 8
 
   // Of a minifloat.
@@ -44,31 +44,31 @@ struct CodeTraits {
 constexpr CodeTraits traits_of(Element element) {
   switch (element) {
     case Element::kInteger:
-      return {"integer", Family::kInteger};
+      return {"integer", CodeFamily::kInteger};
     case Element::kE4M3:
-      return {"e4m3", Family::kMinifloat, 8, 4, 7, NanCodes::kAllOnes};
+      return {"e4m3", CodeFamily::kMinifloat, 8, 4, 7, NanCodes::kAllOnes};
     case Element::kE5M2:
-      return {"e5m2", Family::kMinifloat, 8, 5, 15, NanCodes::kTopExponent};
+      return {"e5m2", CodeFamily::kMinifloat, 8, 5, 15, NanCodes::kTopExponent};
     case Element::kE4M3Fnuz:
-      return {"e4m3fnuz", Family::kMinifloat, 8, 4, 8, NanCodes::kNegativeZero};
+      return {"e4m3fnuz", CodeFamily::kMinifloat, 8, 4, 8, NanCodes::kNegativeZero};
     case Element::kE5M2Fnuz:
-      return {"e5m2fnuz", Family::kMinifloat, 8, 5, 16, NanCodes::kNegativeZero};
+      return {"e5m2fnuz", CodeFamily::kMinifloat, 8, 5, 16, NanCodes::kNegativeZero};
     case Element::kE2M1:
-      return {"e2m1", Family::kMinifloat, 4, 2, 1};
+      return {"e2m1", CodeFamily::kMinifloat, 4, 2, 1};
     case Element::kTrellis3Inst:
-      return {"trellis-3inst", Family::kTrellis};
+      return {"trellis-3inst", CodeFamily::kTrellis};
     case Element::kTrellisMcg:
-      return {"trellis-mcg", Family::kTrellis};
+      return {"trellis-mcg", CodeFamily::kTrellis};
     case Element::kTrellisMul1:
-      return {"trellis-mul1", Family::kTrellis};
+      return {"trellis-mul1", CodeFamily::kTrellis};
     case Element::kTable:
-      return {"table", Family::kTable, 4};
+      return {"table", CodeFamily::kTable, 4};
   }
   return {};
 }
 
-constexpr Family family_of(Element element) { return traits_of(element).family; }
-constexpr bool is_trellis(Element element) { return family_of(element) == Family::kTrellis; }
+constexpr CodeFamily family_of(Element element) { return traits_of(element).family; }
+constexpr bool is_trellis(Element element) { return family_of(element) == CodeFamily::kTrellis; }
 
 constexpr int kTableEntries = 16;
 

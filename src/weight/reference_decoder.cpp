@@ -16,16 +16,16 @@ CodeValues values_of(const Weight& weight, const CodeRun& run) {
   CodeValues values{};
   for (int code = 0; code < 1 << run.bits; ++code) {
     switch (family_of(codes.element)) {
-      case Family::kInteger:
+      case CodeFamily::kInteger:
         values[code] = static_cast<float>(code - (weight.zero_points ? 0 : run.zero_point));
         break;
-      case Family::kMinifloat:
+      case CodeFamily::kMinifloat:
         values[code] = minifloat_to_float(minifloat_type(codes.element), code);
         break;
-      case Family::kTable:
+      case CodeFamily::kTable:
         values[code] = codes.table[code];
         break;
-      case Family::kTrellis:  // its codes have no values of their own
+      case CodeFamily::kTrellis:  // its codes have no values of their own
         break;
     }
   }

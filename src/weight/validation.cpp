@@ -60,10 +60,11 @@ void expect_permutations(std::string_view what, const Tensor& tensor, int64_t le
 void validate_codes(const Codes& codes) {
   const CodeTraits traits = traits_of(codes.element);
   expect(traits.name != nullptr, "the kind of code is unknown");
-  const bool integer = traits.family == Family::kInteger;
+  const bool integer = traits.family == CodeFamily::kInteger;
   for (const float value : codes.table) {
     expect(std::isfinite(value), "the table of the codes' values has an entry that is not finite");
-    expect(value == 0 || traits.family == Family::kTable, "these codes take no table of values");
+    expect(value == 0 || traits.family == CodeFamily::kTable,
+           "these codes take no table of values");
   }
   expect_range("the number of channels", codes.channels, 1, kMaxFeatures);
   expect_range("the number of code widths", std::ssize(codes.runs), 1, integer ? kMaxRuns : 1);

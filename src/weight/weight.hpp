@@ -155,8 +155,8 @@ struct Weight {
   bool operator==(const Weight&) const = default;
 };
 
-constexpr std::array kScaleTables{&Weight::scale, &Weight::outer_scale, &Weight::final_scale,
-                                  &Weight::offset, &Weight::outer_offset};
+inline constexpr std::array kScaleTables{&Weight::scale, &Weight::outer_scale, &Weight::final_scale,
+                                         &Weight::offset, &Weight::outer_offset};
 
 // Throws a FormatError unless every shape, type and index is as described above. Everything
 // downstream of a reader relies on it.

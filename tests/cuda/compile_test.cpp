@@ -187,7 +187,9 @@ INSTANTIATE_TEST_SUITE_P(Kernels, ForFormat,
                          ::testing::Values("awq/gemm_g128", "gptq/v2_b8_g32", "gptq/planar_b5_g32",
                                            "exl2/b3_2_mixed_groups", "qqq/g128", "exl3-cpu/b3_mcg",
                                            "paroquant/g128_krot8", "fp4/nvfp4_modelopt",
-                                           "fp8/block128_multiply_partial"));
+                                           "fp8/block128_multiply_partial", "gguf/q4_k",
+                                           "gguf/q6_k", "gguf/iq4_xs", "mlx/affine_b4_g64",
+                                           "bitsandbytes/nf4_k256"));
 
 TEST_P(ForFormat, WithoutSpills) {
   const Weight weight = testing::load_layer_vector(GetParam()).weight;

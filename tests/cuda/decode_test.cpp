@@ -1,6 +1,6 @@
 // Packs a weight, runs the kernels' decoder over every lane on the host, and compares.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <cstring>
 
@@ -8,8 +8,10 @@
 #include "cuda/linear/backend.hpp"
 #include "cuda/linear/packing.hpp"
 #include "support/random_weight.hpp"
+#include "support/vectors.hpp"
 #include "weight/lowering/lowering.hpp"
 #include "weight/reference.hpp"
+#include "weight/weight_ops.hpp"
 
 // After the arithmetic that it needs.
 #include "cuda/kernels/codes/decode_bytes.cuh"
@@ -49,6 +51,8 @@ LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
               Lane::kScaleBytes);
   std::memcpy(own.zeros, record + kFormat.zeros_offset() + lane / 4 * Lane::kZeroBytes,
               Lane::kZeroBytes);
+  std::memcpy(own.block_factors, record + kFormat.factor_offset(lane / 4, false),
+              kFormat.lane_factor_bytes());
   return own;
 }
 
@@ -124,6 +128,10 @@ void expect_decodes(const Weight& weight, float tolerance) {
         float value =
             float_of_half<kType>(operand[i / 2], i % 2) * Decode::kGain / decoder.normalizers[row];
         if constexpr (Decode::kScalesSums) value *= decoder.scale(step / Decode::kUnitSteps, row);
+        if constexpr (Decode::kOffsetsSums) {
+          value += decoder.offset(step / Decode::kUnitSteps, row) *
+                   float_of_half<kType>(Decode::kOnes, 0) * Decode::kGain;
+        }
         const int slot = 16 * step + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
         const float wanted = expected[(lane / 4 + 8 * row) * kBlockSlots + slot];
         if (std::isnan(wanted)) continue;
@@ -271,6 +279,71 @@ TEST(Decoder, AddsOffsets) {
   expect_offsets_decode<4, Real::kBF16>();
   expect_offsets_decode<8, Real::kF16>();
   expect_offsets_decode<8, Real::kBF16>();
+}
+
+// The second record of a golden vector.
+Weight record_of(std::string_view name) {
+  const Weight strip = shard(testing::load_layer_vector(name).weight, 0, 0, 16, one_thread());
+  return shard(strip, 1, 128, 256, one_thread());
+}
+
+// Whatever an offset cancels, a weight's error is relative to that weight. The rest of an offset is
+// rounded too, and may be as large as the weight.
+template <RecordFormat kFormat>
+void expect_decodes_with_offsets(std::string_view name) {
+  const Weight weight = record_of(name);
+  expect_decodes<kFormat, Real::kF16, Scaling::kSums>(weight, 0);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kSums>(weight, 0);
+  expect_decodes<kFormat, Real::kF16, Scaling::kWeights>(weight, 0x1p-9F);
+  expect_decodes<kFormat, Real::kBF16, Scaling::kWeights>(weight, 0x1p-6F);
+}
+
+TEST(Decoder, BlockFactorsAndOffsets) {
+  constexpr auto kWithOffsets = [](int bits, int unit, ScaleKind scales) {
+    return RecordFormat{.bits = bits, .unit = unit, .scales = scales, .has_offsets = true};
+  };
+  expect_decodes_with_offsets<kWithOffsets(2, 16, ScaleKind::kBlockUint4)>("gguf/q2_k");
+  expect_decodes_with_offsets<kWithOffsets(4, 32, ScaleKind::kBlockInt8)>("gguf/q4_k");
+  expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kBlockInt8)>("gguf/q5_k");
+  expect_decodes_with_offsets<kWithOffsets(4, 64, ScaleKind::kBF16)>("mlx/affine_b4_g64");
+  expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kF32)>("mlx/affine_b5_g32");
+  expect_decodes<RecordFormat{Element::kInteger, 3, 16, 4, ScaleKind::kBlockInt8}>(
+      record_of("gguf/q3_k"));
+  constexpr RecordFormat kQ6{Element::kInteger, 6, 16, 32, ScaleKind::kBlockInt8};
+  expect_decodes<kQ6>(record_of("gguf/q6_k"));
+  expect_decodes_to_int8<kQ6>(record_of("gguf/q6_k"));
+}
+
+template <RecordFormat kFormat>
+Weight record_with_table(std::string_view name) {
+  Weight weight = record_of(name);
+  const BytePlanes planes = OneRecord(weight).packed.records().front().table;
+  EXPECT_EQ(planes.of_bytes, kFormat.table.of_bytes);
+  EXPECT_THAT(planes.halves, ::testing::ElementsAreArray(kFormat.table.halves));
+  EXPECT_THAT(planes.bfloats, ::testing::ElementsAreArray(kFormat.table.bfloats));
+  return weight;
+}
+
+TEST(Decoder, Tables) {
+  constexpr BytePlanes kIq4{.of_bytes = true,
+                            .halves = {0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5},
+                            .bfloats = {0x3F2D1801, 0x766A5D4F, 0xA6998D81, 0xF1D9C5B5}};
+  constexpr RecordFormat kBytes{
+      .element = Element::kTable, .unit = 32, .scales = ScaleKind::kBlockInt8, .table = kIq4};
+  expect_decodes<kBytes>(record_with_table<kBytes>("gguf/iq4_xs"));
+
+  constexpr BytePlanes kNf4{.exponent = -1,
+                            .halves = {0x52339200, 0x00D4EA8D, 0x68E02618, 0x00C9800D, 0xB2B4B5B8,
+                                       0x00A9ADB0, 0x312F2D29, 0x38353433},
+                            .bfloats = {0x4A86B200, 0x003ABD12, 0x2DFCA523, 0x00B99062, 0xBEBEBEBF,
+                                        0x00BDBDBE, 0x3E3D3D3D, 0x3F3E3E3E}};
+  constexpr RecordFormat kFloats{
+      .element = Element::kTable, .unit = 64, .scales = ScaleKind::kF32, .table = kNf4};
+  const Weight weight = record_with_table<kFloats>("bitsandbytes/nf4_k256");
+  expect_decodes<kFloats, Real::kF16, Scaling::kSums>(weight, 0x1p-11F);
+  expect_decodes<kFloats, Real::kBF16, Scaling::kSums>(weight, 0x1p-8F);
+  expect_decodes<kFloats, Real::kF16, Scaling::kWeights>(weight, 3 * 0x1p-11F);
+  expect_decodes<kFloats, Real::kBF16, Scaling::kWeights>(weight, 3 * 0x1p-8F);
 }
 
 TEST(Decoder, RoundsAndClampsToInt8) {

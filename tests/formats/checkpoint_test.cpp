@@ -81,7 +81,8 @@ TEST_P(EveryCheckpoint, IsReadSummarizedAndDequantized) {
   const LayerVector vector = load_layer_vector(GetParam());
   TensorMap tensors = prefixed("layer.", vector.tensors);
   int64_t bytes = 0;
-  for (const auto& [name, tensor] : tensors) bytes += tensor.bytes();
+  for (const auto& [name, tensor] : tensors)
+    bytes += name == "layer.ggml_type" ? 0 : tensor.bytes();
   tensors["norm.weight"] = vector.x;
   save("model.safetensors", tensors);
   save_config(vector.config);

@@ -95,7 +95,7 @@ TEST(Config, RefusesOtherLayouts) {
   EXPECT_TRUE(is_refused(R"({"checkpoint_format": "Marlin"})", {"marlin"}));
   EXPECT_TRUE(is_refused(R"({"quant_method": "awq", "version": "marlin"})", {"marlin"}));
   EXPECT_TRUE(is_refused(R"({"is_marlin_format": true})", {"marlin"}));
-  EXPECT_TRUE(is_refused(R"({"quant_method": "bitsandbytes"})", {"bitsandbytes"}));
+  EXPECT_TRUE(is_refused(R"({"quant_method": "hqq"})", {"hqq"}));
   EXPECT_TRUE(is_refused(R"({"quant_method": "hqq"})", {"hqq", "gptq"}));
   EXPECT_TRUE(is_refused(R"({"format": "gptq_v3"})", {"gptq_v3"}));
   EXPECT_TRUE(

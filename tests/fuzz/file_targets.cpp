@@ -3,6 +3,8 @@
 
 #include "base/error.hpp"
 #include "formats/checkpoint.hpp"
+#include "formats/gguf_model/gguf_model.hpp"
+#include "formats/readers/module.hpp"
 #include "fuzz/targets.hpp"
 #include "support/temporary_directory.hpp"
 #include "support/vectors.hpp"
@@ -94,6 +96,25 @@ bool accepts_directory(std::string_view bytes) {
   });
 }
 
+std::vector<std::string> gguf_seeds() {
+  return {std::string(map_file(test_data("k-quants.gguf")).bytes)};
+}
+
+bool accepts_gguf(std::string_view bytes) {
+  return parses([&] {
+    const GgufModel model = gguf_model_of(parse_gguf(bytes, nullptr, "input"), "input");
+    parse_json_object(model.config.dump(), "config");
+    // One layer, to keep each try quick. The reader has a target of its own.
+    constexpr std::string_view kLayer = "model.layers.0.self_attn.k_proj.";
+    Module layer{{}, Config::parse(R"({"quant_method": "gguf"})").settings(""), {}};
+    for (const auto& [name, tensor] : model.tensors) {
+      static_cast<void>(tensor.load().clone());
+      if (name.starts_with(kLayer)) layer.tensors[name.substr(kLayer.size())] = tensor;
+    }
+    reads_a_usable_weight([&] { return read_module(layer, kLayer, one_thread()); });
+  });
+}
+
 std::vector<std::string> archive_seeds() {
   constexpr int64_t kLongest = 12'000;
   std::vector<std::string> seeds;
@@ -112,6 +133,7 @@ bool accepts_archive(std::string_view bytes) {
 
 std::vector<FuzzTarget> file_targets() {
   return {{"safetensors", safetensors_seeds, accepts_safetensors},
+          {"gguf", gguf_seeds, accepts_gguf},
           {"config", config_seeds, accepts_config},
           {"directory", directory_seeds, accepts_directory},
           {"archive", archive_seeds, accepts_archive}};

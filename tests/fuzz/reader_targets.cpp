@@ -142,12 +142,15 @@ FuzzTarget reader_target(const char* name, std::initializer_list<const char*> pr
 std::vector<FuzzTarget> reader_targets() {
   return {reader_target("awq_gemm", {"awq/gemm"}),
           reader_target("awq_gemv", {"awq/gemv", "awq/llm"}),
+          reader_target("bitsandbytes", {"bitsandbytes/"}),
           reader_target("compressed_tensors", {"compressed-tensors/"}),
           reader_target("exl2", {"exl2/"}),
           reader_target("exl3", {"exl3-cpu/"}),
           reader_target("fp4", {"fp4/"}),
           reader_target("fp8", {"fp8/"}),
+          reader_target("ggml", {"gguf/"}),
           reader_target("gptq", {"gptq/"}),
+          reader_target("mlx", {"mlx/"}),
           reader_target("paroquant", {"paroquant/"}),
           reader_target("qqq", {"qqq/"})};
 }

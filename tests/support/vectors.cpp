@@ -42,8 +42,9 @@ std::vector<std::string> vectors_in(std::string_view folder) {
 
 std::vector<std::string> layer_vectors() {
   std::vector<std::string> names;
-  for (const char* folder : {"awq", "compressed-tensors", "exl2", "exl3-cpu", "exl3", "fp4", "fp8",
-                             "gptq", "paroquant", "qqq-gpu", "qqq"}) {
+  for (const char* folder :
+       {"awq", "bitsandbytes", "compressed-tensors", "exl2", "exl3-cpu", "exl3", "fp4", "fp8",
+        "gguf", "gptq", "mlx", "paroquant", "qqq-gpu", "qqq"}) {
     std::ranges::copy(vectors_in(folder), std::back_inserter(names));
   }
   return names;

@@ -1,6 +1,7 @@
 """One layer of random weights in each format, as a checkpoint would hold it."""
 
 import functools
+import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -127,7 +128,37 @@ def _exl3(k: int, n: int, bits: int = 4) -> Stored:
     }
 
 
-# Each takes K and N, multiples of GROUP_SIZE.
+def _gguf(k: int, n: int, number: int, block: tuple[int, int], halves: tuple[int, ...]) -> Stored:
+    """`block` is its weights and bytes. `halves` are where its float16 scales begin."""
+    weights, size = block
+    if k % weights:
+        raise Error(f"this format needs a multiple of {weights} inputs, unlike {k}")
+    blocks = _bytes(n, k // weights, size)
+    for start in halves:
+        blocks[..., start : start + 2] = (_scales(n, k // weights, 1) / 64).view(torch.uint8)
+    tensors = {"ggml_blocks": blocks.flatten(1), "ggml_type": torch.tensor([number])}
+    return tensors, {"quant_method": "gguf"}
+
+
+def _mlx(k: int, n: int) -> Stored:
+    scales = _scales(n, k // 64, dtype=torch.bfloat16)
+    tensors = {"weight": _words(n, k // 8), "scales": scales, "biases": scales * -7.3}
+    return tensors, {"quant_method": "mlx", "bits": 4, "group_size": 64}
+
+
+def _nf4(k: int, n: int) -> Stored:
+    state = json.dumps({"blocksize": 64, "shape": [n, k]}).encode()
+    quantiles = torch.special.ndtri(torch.linspace(0.03, 0.97, 16))
+    tensors = {
+        "weight": _bytes(n * k // 2, 1),
+        "weight.absmax": _scales(n * k // 64, dtype=torch.float32) * 8,
+        "weight.quant_map": quantiles / quantiles.max(),
+        "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(state), dtype=torch.uint8),
+    }
+    return tensors, {"quant_method": "bitsandbytes"}
+
+
+# Each takes K and N, multiples of GROUP_SIZE. GGUF's larger blocks need twice that for K.
 FORMATS: dict[str, Callable[[int, int], Stored]] = {
     **{f"int{bits}": functools.partial(gptq, bits=bits) for bits in range(2, 9)},
     "int4-act-order": functools.partial(gptq, act_order=True),
@@ -140,6 +171,13 @@ FORMATS: dict[str, Callable[[int, int], Stored]] = {
     "qqq": functools.partial(_qqq, grouped=False),
     "qqq-g128": functools.partial(_qqq, grouped=True),
     "exl3": _exl3,
+    "q4_k": functools.partial(_gguf, number=12, block=(256, 144), halves=(0, 2)),
+    "q5_k": functools.partial(_gguf, number=13, block=(256, 176), halves=(0, 2)),
+    "q6_k": functools.partial(_gguf, number=14, block=(256, 210), halves=(208,)),
+    "q8_0": functools.partial(_gguf, number=8, block=(32, 34), halves=(0,)),
+    "iq4_xs": functools.partial(_gguf, number=23, block=(256, 136), halves=(0,)),
+    "nf4": _nf4,
+    "mlx4": _mlx,
 }
 
 
@@ -161,6 +199,7 @@ GPU_FORMATS = {
     "int4-symmetric-act-order": Use(functools.partial(_symmetric, act_order=True)),
     "int4-symmetric-invariant": Use(_symmetric, batch_invariant=True),
     **{name: Use(make) for name, make in FORMATS.items()},
+    "mlx4": Use(_mlx, torch.bfloat16),
     "exl3-3bit": Use(functools.partial(_exl3, bits=3)),
     "int4-symmetric-a8": Use(_symmetric, activations="int8"),
     "int4-a8": Use(gptq, activations="int8"),

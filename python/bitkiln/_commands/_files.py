@@ -26,7 +26,9 @@ _step = function("bitkiln_private_conversion_step", c_void_p, c_char_p, c_int64)
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a directory, a safetensors file, or a name on the hub"
+        "model",
+        metavar="MODEL",
+        help="a directory, a safetensors or GGUF file, or a name on the hub",
     )
 
 
@@ -34,7 +36,9 @@ def locate(model: str) -> Path:
     """Downloads a model that is not on disk, without the copies of its weights in other formats."""
     if os.path.lexists(model):
         return Path(model)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".safetensors"):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(
+        (".safetensors", ".gguf")
+    ):
         raise FormatError(f"{model} does not exist")
     try:
         from huggingface_hub import snapshot_download
@@ -93,7 +97,8 @@ class Conversion:
         _check_free(output, is_file)
         # A lone file without a config.json lies among files that are no model's.
         is_a_model = self._source.is_dir() or self._facts["config"] is not None
-        companions = Companions.of(self._source, output) if is_a_model and not is_file else None
+        has_companions = is_a_model and not is_file and not self._checkpoint._gguf_file
+        companions = Companions.of(self._source, output) if has_companions else None
         output.parent.mkdir(parents=True, exist_ok=True)
         with (
             _exiting_when_terminated(),

@@ -7,7 +7,9 @@ DTYPES = ("float16", "bfloat16", "float32")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a directory, or a name on the hub")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a directory, a GGUF file, or a name on the hub"
+    )
     group = parser.add_argument_group("layers")
     group.add_argument("--activations", choices=("exact", "int8", "fp8"), default="exact")
     group.add_argument(

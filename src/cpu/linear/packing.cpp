@@ -108,7 +108,7 @@ void transfer_tiles(const Segment& segment, const Transfer& transfer) {
 
 bool is_byte_float(const MatrixFormat& format) {
   const CodeTraits traits = traits_of(format.element);
-  return traits.family == Family::kMinifloat && traits.bits == 8;
+  return traits.family == CodeFamily::kMinifloat && traits.bits == 8;
 }
 
 void transfer_codes(const MatrixFormat& format, Transfer transfer) {

@@ -261,8 +261,8 @@ BytePlanes planes_of(const CodeTable& values) {
 void pack_record_codes(const Place& place, const Tensor& words, std::byte* record) {
   const RecordFormat& format = place.format;
   const int64_t row_words = words.dim(1);
-  const Family family = family_of(format.element);
-  if (family == Family::kTrellis) {
+  const CodeFamily family = family_of(format.element);
+  if (family == CodeFamily::kTrellis) {
     return for_each_trellis_byte(place, row_words,
                                  [&](int64_t from, int to) { record[to] = words.data()[from]; });
   }
@@ -272,19 +272,19 @@ void pack_record_codes(const Place& place, const Tensor& words, std::byte* recor
     std::copy_n(first + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
   }
   kPackCodes[format.bits - 1](rows, record);
-  if (family == Family::kTable) swap_middle_bytes(record, format.code_bytes());
+  if (family == CodeFamily::kTable) swap_middle_bytes(record, format.code_bytes());
 }
 
 void unpack_record_codes(const Place& place, const std::byte* record, Tensor& words) {
   const RecordFormat& format = place.format;
   const int64_t row_words = words.dim(1);
-  const Family family = family_of(format.element);
-  if (family == Family::kTrellis) {
+  const CodeFamily family = family_of(format.element);
+  if (family == CodeFamily::kTrellis) {
     return for_each_trellis_byte(
         place, row_words, [&](int64_t to, int from) { words.mutable_data()[to] = record[from]; });
   }
   std::array<std::byte, RecordFormat{.bits = 4}.code_bytes()> swapped;
-  if (family == Family::kTable) {
+  if (family == CodeFamily::kTable) {
     std::copy_n(std::exchange(record, swapped.data()), swapped.size(), swapped.data());
     swap_middle_bytes(swapped.data(), format.code_bytes());
   }
@@ -338,7 +338,7 @@ int64_t PackedMatrix::bytes() const {
 }
 
 void PackedMatrix::pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const {
-  if (family_of(format_.element) == Family::kMinifloat)
+  if (family_of(format_.element) == CodeFamily::kMinifloat)
     refuse_nans("weights", matrix.words, minifloat_type(format_.element), threads);
   if (matrix.scales) refuse_nans("scales", matrix.scales, matrix.scales.dtype(), threads);
   for_each_record(*this, threads, [&](const Place& place) {

@@ -90,24 +90,78 @@ void read_gptq_keys(const Json& config, Settings& settings) {
   }
 }
 
-std::string modelopt_format(const Json& config) {
-  const Json* nested = config.find("quantization");
-  const std::string algorithm =
-      word_at(nested == nullptr ? config : *nested, {"quant_algo"}).value_or("");
+std::string modelopt_format_of(const std::string& algorithm) {
   if (algorithm.starts_with("fp8")) return "fp8";
-  if (algorithm != "nvfp4") {
-    fail<FormatError>("ModelOpt's quant_algo \"{}\" is not supported; expected FP8 or NVFP4",
-                      algorithm);
+  if (!is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) {
+    fail<FormatError>(
+        "ModelOpt's quant_algo \"{}\" is not supported; expected FP8, NVFP4, W4A16_NVFP4, "
+        "NVFP4_AWQ or a MIXED_PRECISION of them",
+        algorithm);
   }
-  return algorithm;
+  return "nvfp4";
+}
+
+// In mixed precision, a module's tensors tell which of the supported algorithms it has.
+void read_modelopt_keys(const Json& config, Settings& settings) {
+  const Json* nested = config.find("quantization");
+  const Json& keys = nested == nullptr ? config : *nested;
+  const auto read_algorithm = [&](const Json& object) {
+    const std::string algorithm = word_at(object, {"quant_algo"}).value_or("");
+    if (algorithm == "fp8_pb_wo") settings.block_channels = settings.block_columns = 128;
+    return modelopt_format_of(algorithm);
+  };
+  if (word_at(keys, {"quant_algo"}) != "mixed_precision") {
+    settings.format = read_algorithm(keys);
+    return;
+  }
+  const Json* layers = keys.find("quantized_layers");
+  if (layers == nullptr) fail<FormatError>("MIXED_PRECISION needs quantized_layers");
+  for (const Json& layer : layers->items) read_algorithm(layer);
+  settings.format = "mixed";
+}
+
+bool is_auto_round(const Json& config) {
+  return is_one_of(word_at(config, {"quant_method"}).value_or(""),
+                   {"auto-round", "intel/auto-round"});
+}
+
+// AutoRound packs its integers as AutoGPTQ or AutoAWQ does.
+std::string method_of_auto_round(const Json& config) {
+  const std::string packing = word_at(config, {"packing_format", "backend"}).value_or("");
+  const std::string type = word_at(config, {"data_type"}).value_or("int");
+  if (!is_one_of(packing, {"auto_round:auto_gptq", "auto_round:auto_awq"}) ||
+      !type.starts_with("int")) {
+    fail<FormatError>(
+        "AutoRound's packing_format \"{}\" with the data_type \"{}\" is not supported; expected "
+        "integers as auto_round:auto_gptq or auto_round:auto_awq",
+        packing, type);
+  }
+  return packing.ends_with("gptq") ? "gptq" : "awq";
+}
+
+// AutoRound's extra_config has the settings of modules that differ, by name or by pattern.
+void read_extra_config(const Json& config, ConfigRules& rules) {
+  const Json* extra = config.find("extra_config");
+  if (extra == nullptr) return;
+  for (const Json& rule : extra->items) {
+    const Json* bits = rule.find("bits");
+    if (bits != nullptr && bits->integer() >= 16) continue;  // its tensors show that it is dense
+    const auto settings = std::make_shared<Settings>(rules.otherwise);
+    read_layout(rule, *settings);
+    if (rule.key.find_first_of("*+?^$()[]{}|\\") == std::string::npos) {
+      rules.names[rule.key] = settings;
+    } else {
+      rules.add_pattern(text(".*?(?:{})", rule.key), settings);
+    }
+  }
 }
 
 void refuse_other_layouts(const Json& config, std::string_view method, std::string_view format) {
   const bool marlin = flag_at(config, {"is_marlin_format"}).value_or(false);
-  const bool bitsandbytes = config.find("load_in_4bit") != nullptr && method.empty();
-  for (const std::string_view name : {method, format, std::string_view(marlin ? "marlin" : ""),
-                                      std::string_view(bitsandbytes ? "bitsandbytes" : "")}) {
-    if (is_one_of(name, {"marlin", "bitblas", "gguf", "bitsandbytes"})) {
+  for (const std::string_view name : {method, format, std::string_view(marlin ? "marlin" : "")}) {
+    // GPTQModel has layouts of its own under the names of these two methods.
+    const bool is_foreign = is_one_of(name, {"gguf", "bitsandbytes"}) && name != method;
+    if (is_one_of(name, {"marlin", "bitblas"}) || is_foreign) {
       fail<FormatError>("the {} layout is not supported; use a checkpoint in one of {}", name,
                         list_methods());
     }
@@ -120,7 +174,13 @@ Settings identify(const Json& config, std::string_view source) {
   std::string format = word_at(config, {"format", "version", "checkpoint_format"}).value_or("");
   method = word_at(config, {"quant_method", "method"}).value_or("");
   refuse_other_layouts(config, method, format);
+  if (method.empty() && config.find("load_in_4bit") != nullptr) method = "bitsandbytes";
   settings.names_method = !method.empty();
+  if (is_auto_round(config)) {
+    method = method_of_auto_round(config);
+    format.clear();
+  }
+  if (method == "fbgemm_fp8") method = "fp8";
   if (word_at(config, {"backend"}) == "llm-awq") {
     method = "awq";
     format = "llm-awq";
@@ -136,7 +196,7 @@ Settings identify(const Json& config, std::string_view source) {
   } else if (method == "awq") {
     settings.format = is_awq_format(format) ? format : "gemm";
   } else if (method == "modelopt") {
-    settings.format = modelopt_format(config);
+    read_modelopt_keys(config, settings);
   } else if (!has_a_reader(method)) {
     fail<FormatError>("the method \"{}\" is not supported; expected one of {}", method,
                       list_methods());
@@ -196,6 +256,11 @@ Config Config::parse(std::string_view json, std::string_view source) {
     rules->otherwise = identify(object, source);
     if (rules->otherwise.method == "compressed-tensors") {
       parse_compressed_tensors(object, *rules);
+    } else if (rules->otherwise.method == "mlx") {
+      parse_mlx(object, *rules);
+    } else if (is_auto_round(object)) {
+      read_layout(object, rules->otherwise);
+      read_extra_config(object, *rules);
     } else {
       read_layout(object, rules->otherwise);
       read_dynamic(object, *rules);

@@ -16,7 +16,7 @@ constexpr int64_t kMaxConfigBytes = 16'000'000;
 struct Settings {
   bool skipped = false;  // the config leaves the module unquantized
 
-  // gptq, awq, compressed-tensors, exl2, exl3, qqq, paroquant, fp8, modelopt or mxfp4.
+  // One of those in readers/readers.cpp. A config may have another label for it.
   std::string method;
   // The layout within the method (gptq_v2, gemv, pack-quantized, nvfp4, ...), or else the method.
   std::string format;

@@ -1,6 +1,7 @@
 #include "formats/config/rules.hpp"
 
 #include <algorithm>
+#include <cctype>
 
 #include "base/error.hpp"
 #include "weight/weight.hpp"
@@ -129,6 +130,15 @@ void read_block_size(const Json& object, std::string_view key, Settings& setting
   };
   settings.block_channels = side(0);
   settings.block_columns = side(1);
+}
+
+std::string escaped(std::string_view name) {
+  std::string pattern;
+  for (const char letter : name) {
+    if (letter != '_' && std::ispunct(static_cast<unsigned char>(letter)) != 0) pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
 }
 
 bool is_one_of(std::string_view word, Keys words) {

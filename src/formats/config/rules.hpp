@@ -51,6 +51,10 @@ struct ConfigRules {
 // Fills in the rules from config_groups and ignore. `rules.otherwise` has the method.
 void parse_compressed_tensors(const Json& config, ConfigRules& rules);
 
+// The same from MLX's settings, which have a key for each module that differs.
+void parse_mlx(const Json& config, ConfigRules& rules);
+constexpr std::string_view kMlxExperts = ".switch_mlp.";  // where it stacks them
+
 // Each takes the first of `keys` that the object has, and refuses a value of the wrong kind.
 using Keys = std::initializer_list<std::string_view>;
 std::optional<std::string> word_at(const Json& object, Keys keys);  // in lower case
@@ -58,6 +62,9 @@ std::optional<bool> flag_at(const Json& object, Keys keys);
 std::optional<int> bits_at(const Json& object, Keys keys);
 std::optional<int64_t> group_size_at(const Json& object, Keys keys);
 void read_block_size(const Json& object, std::string_view key, Settings& settings);
+
+// A pattern that matches this text.
+std::string escaped(std::string_view name);
 
 bool is_one_of(std::string_view word, Keys words);
 

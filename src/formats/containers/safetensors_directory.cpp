@@ -176,8 +176,7 @@ void check_numbering(const fs::path& directory, const Names& shards) {
           directory.native(), name);
     }
   }
-  fail<FormatError>("{} has no safetensors file{}", directory.native(),
-                    ending_in(names, ".gguf").empty() ? "" : ", and GGUF is not supported");
+  fail<FormatError>("{} has no safetensors file and no GGUF model", directory.native());
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ Tensor read_codes(const Module& module, const Codes& /*codes*/, const Threads& t
 
 }  // namespace
 
-const Reader kAwqGemmReader{
+extern const Reader kAwqGemmReader{
     summarize, read_tables, find_codes, read_codes, {"qweight", "qzeros", "scales"}};
 
 }  // namespace bitkiln

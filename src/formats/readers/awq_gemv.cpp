@@ -123,12 +123,12 @@ Tensor read_fast_codes(const Module& module, const Codes& codes, const Threads& 
 
 }  // namespace
 
-const Reader kAwqGemvReader{
+extern const Reader kAwqGemvReader{
     summarize_gemv, read_gemv_tables, find_codes, read_gemv_codes, {"qweight", "qzeros", "scales"}};
-const Reader kAwqGemvFastReader{summarize_fast,
-                                read_fast_tables,
-                                find_codes,
-                                read_fast_codes,
-                                {"qweight", "qzeros", "scaled_zeros", "scales"}};
+extern const Reader kAwqGemvFastReader{summarize_fast,
+                                       read_fast_tables,
+                                       find_codes,
+                                       read_fast_codes,
+                                       {"qweight", "qzeros", "scaled_zeros", "scales"}};
 
 }  // namespace bitkiln

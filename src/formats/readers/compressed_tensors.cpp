@@ -277,11 +277,12 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kCompressedTensorsReader{summarize,
-                                      read_tables,
-                                      find_codes,
-                                      read_codes,
-                                      {"weight", "weight_packed", "weight_shape", "weight_scale",
-                                       "weight_global_scale", "weight_zero_point", "weight_g_idx"}};
+extern const Reader kCompressedTensorsReader{
+    summarize,
+    read_tables,
+    find_codes,
+    read_codes,
+    {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_global_scale",
+     "weight_zero_point", "weight_g_idx"}};
 
 }  // namespace bitkiln

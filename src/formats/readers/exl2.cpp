@@ -133,7 +133,7 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kExl2Reader{
+extern const Reader kExl2Reader{
     summarize,
     read_tables,
     find_codes,

@@ -94,11 +94,11 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kExl3Reader{summarize,
-                         read_tables,
-                         find_codes,
-                         read_codes,
-                         {"trellis", "suh", "svh", "su", "sv", "mcg", "mul1"},
-                         /*pads_features=*/true};
+extern const Reader kExl3Reader{summarize,
+                                read_tables,
+                                find_codes,
+                                read_codes,
+                                {"trellis", "suh", "svh", "su", "sv", "mcg", "mul1"},
+                                /*pads_features=*/true};
 
 }  // namespace bitkiln

@@ -3,7 +3,9 @@
 
 // 4-bit floats, two to a byte with the even input in the low nibble. Scales are plain row-major.
 //
-//   NVFP4 (ModelOpt)  weight [N, K/2]; weight_scale e4m3 [N, K/16], times weight_scale_2 if present
+//   NVFP4 (ModelOpt)  weight [N, K/2]; weight_scale e4m3 [N, K/16], times weight_scale_2 if
+//   present.
+//                     With AWQ, pre_quant_scale [K] multiplies the input
 //   MXFP4 (gpt-oss)   weight_blocks [N, K/32, 16]; weight_scales e8m0 [N, K/32]
 //   MXFP4 (DeepSeek)  weight [N, K/2]; scale e8m0 [N, K/32]
 namespace bitkiln {
@@ -19,7 +21,8 @@ ModuleSummary summarize_nvfp4(const Module& module) {
                 {codes.dim(0), count_groups(summary.in_features, kNvfp4Group)},
                 describe_layout(summary));
   if (module.has("weight_scale_2")) module.expect_one_element("weight_scale_2", kFloatTypes);
-  if (module.has("pre_quant_scale")) refuse("pre_quant_scale, of NVFP4_AWQ, is not supported");
+  if (module.has("pre_quant_scale"))
+    module.expect("pre_quant_scale", kFloatTypes, {summary.in_features});
   return summary;
 }
 
@@ -30,6 +33,7 @@ Weight read_nvfp4_tables(const Module& module, const ModuleSummary& summary,
   if (module.has("weight_scale_2")) {
     weight.outer_scale = single_scale(module.load("weight_scale_2"), summary.out_features);
   }
+  if (module.has("pre_quant_scale")) weight.before.scales = module.load("pre_quant_scale");
   return weight;
 }
 
@@ -73,12 +77,12 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kNvfp4Reader{summarize_nvfp4,
-                          read_nvfp4_tables,
-                          find_codes,
-                          read_codes,
-                          {"weight", "weight_scale", "weight_scale_2"}};
-const Reader kMxfp4Reader{
+extern const Reader kNvfp4Reader{summarize_nvfp4,
+                                 read_nvfp4_tables,
+                                 find_codes,
+                                 read_codes,
+                                 {"weight", "weight_scale", "weight_scale_2", "pre_quant_scale"}};
+extern const Reader kMxfp4Reader{
     summarize_mxfp4,
     read_mxfp4_tables,
     find_codes,

@@ -25,7 +25,14 @@ std::string_view scale_name(const Module& module) {
       module.outline("weight").describe());
 }
 
+// ModelOpt stores a grid as [rows, 1, columns, 1].
+bool has_spare_axes(const Module& module) {
+  const Tensor& scale = module.outline(scale_name(module));
+  return module.settings.block_columns != 0 && scale.shape().size() == 4 && scale.size() != 1;
+}
+
 bool has_blocks(const Module& module) {
+  if (has_spare_axes(module)) return true;
   const Tensor& scale = module.outline(scale_name(module));
   const Shape one_to_a_row{module.outline("weight").dim(0), 1};
   return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1 &&
@@ -66,7 +73,9 @@ ModuleSummary summarize(const Module& module) {
     // A larger grid may be padded, or have blocks that start again somewhere. Nothing tells which.
     const int64_t rows =
         has_blocks_by_head(module) ? scale.dim(0) : ceil_div(channels, settings.block_channels);
-    module.expect(name, kScaleTypes, {rows, ceil_div(columns, settings.block_columns)},
+    const int64_t width = ceil_div(columns, settings.block_columns);
+    module.expect(name, kScaleTypes,
+                  has_spare_axes(module) ? Shape{rows, 1, width, 1} : Shape{rows, width},
                   text("blocks of [{}, {}] in the weight {}", settings.block_channels,
                        settings.block_columns, describe(codes.shape())));
   } else if (scale.size() == 1) {
@@ -94,7 +103,9 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   Weight weight = blank_weight(summary, element_of(module.outline("weight").dtype()));
   warn_if_mislabelled(module.settings.float_label, weight.codes.element);
   const int64_t channels = summary.out_features;
-  const Tensor scale = load_scales(module, scale_name(module));
+  Tensor scale = load_scales(module, scale_name(module));
+  if (has_spare_axes(module))
+    scale = scale.reinterpret(scale.dtype(), {scale.dim(0), scale.dim(2)});
   if (has_blocks(module)) {
     const int64_t block = module.settings.block_channels;
     weight.scale = has_blocks_by_head(module)
@@ -117,10 +128,10 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kFp8Reader{summarize,
-                        read_tables,
-                        find_codes,
-                        read_codes,
-                        {"weight", "weight_scale_inv", "weight_scale", "scale"}};
+extern const Reader kFp8Reader{summarize,
+                               read_tables,
+                               find_codes,
+                               read_codes,
+                               {"weight", "weight_scale_inv", "weight_scale", "scale"}};
 
 }  // namespace bitkiln

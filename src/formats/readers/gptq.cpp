@@ -168,7 +168,7 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kGptqReader{
+extern const Reader kGptqReader{
     summarize, read_tables, find_codes, read_codes, {"qweight", "qzeros", "scales", "g_idx"}};
 
 }  // namespace bitkiln

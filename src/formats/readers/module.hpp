@@ -70,6 +70,7 @@ struct Reader {
   ModuleSummary (*summarize)(const Module& module);
   // Everything but the bias and Codes::words.
   Weight (*read_tables)(const Module& module, const ModuleSummary& summary, const Threads& threads);
+  // Null if no slice of one tensor has the codes of a shard, which then takes reading them all.
   CodePlace (*find_codes)(const Module& module);
   // For a shard, that tensor and `codes` are narrower than the layer, and nothing else is.
   Tensor (*read_codes)(const Module& module, const Codes& codes, const Threads& threads);

@@ -6,6 +6,9 @@
 //   pairs           [rounds, K]    indices within a quantization group, two to a rotation
 //   theta           [rounds, K/2]  radians
 namespace bitkiln {
+
+extern const Reader kAwqGemmReader;
+
 namespace {
 
 int64_t rotation_group(const ModuleSummary& summary) {
@@ -41,10 +44,11 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kParoQuantReader{summarize,
-                              read_tables,
-                              find_codes,
-                              read_codes,
-                              {"qweight", "qzeros", "scales", "channel_scales", "pairs", "theta"}};
+extern const Reader kParoQuantReader{
+    summarize,
+    read_tables,
+    find_codes,
+    read_codes,
+    {"qweight", "qzeros", "scales", "channel_scales", "pairs", "theta"}};
 
 }  // namespace bitkiln

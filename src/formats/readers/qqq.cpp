@@ -119,10 +119,10 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
 
 }  // namespace
 
-const Reader kQqqReader{summarize,
-                        read_tables,
-                        find_codes,
-                        read_codes,
-                        {"B", "s_channel", "s_group", "workspace", "reduce_buffer"}};
+extern const Reader kQqqReader{summarize,
+                               read_tables,
+                               find_codes,
+                               read_codes,
+                               {"B", "s_channel", "s_group", "workspace", "reduce_buffer"}};
 
 }  // namespace bitkiln

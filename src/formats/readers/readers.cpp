@@ -21,6 +21,10 @@ extern const Reader kQqqReader;
 extern const Reader kFp8Reader;
 extern const Reader kNvfp4Reader;
 extern const Reader kMxfp4Reader;
+extern const Reader kGgmlReader;
+extern const Reader kMlxReader;
+extern const Reader kBitsAndBytes4BitReader;
+extern const Reader kBitsAndBytesInt8Reader;
 
 namespace {
 
@@ -55,8 +59,21 @@ constexpr std::array kRows{
         &kNvfp4Reader,
         {},
         [](const Module& m) { return m.settings.format == "nvfp4"; }},
+    Row{"modelopt",
+        &kNvfp4Reader,
+        {},
+        [](const Module& m) { return m.settings.format == "mixed" && has_four_bit_floats(m); }},
     Row{"modelopt", &kFp8Reader},
     Row{"mxfp4", &kMxfp4Reader, {"weight_blocks", "weight_scales"}},
+    Row{"gguf", &kGgmlReader, {"ggml_blocks", "ggml_type"}},
+    Row{"mlx", &kMlxReader},
+    Row{"bitsandbytes",
+        &kBitsAndBytesInt8Reader,
+        {"SCB"},
+        [](const Module& m) {
+          return m.outline("weight").dtype() == DType::kI8 && !m.has("weight.absmax");
+        }},
+    Row{"bitsandbytes", &kBitsAndBytes4BitReader, {"weight.absmax", "weight.quant_map"}},
 };
 
 }  // namespace
@@ -82,7 +99,8 @@ const Reader& reader_for(const Module& module) {
 bool marks_quantized_module(std::string_view name, const Tensor& outline) {
   if (name == "weight") {
     return outline.shape().size() == 2 &&
-           (has_type(outline, kFloat8Types) || has_type(outline, kFloat4Types));
+           (has_type(outline, kFloat8Types) || has_type(outline, kFloat4Types) ||
+            outline.dtype() == DType::kU32);
   }
   return !name.empty() && std::ranges::any_of(kRows, [&](const Row& row) {
     return std::ranges::count(row.marks, name) != 0;

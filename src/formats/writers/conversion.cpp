@@ -22,6 +22,9 @@ void Conversion::copy(const std::string& name, const StoredTensor& tensor) {
 }
 
 std::optional<Json> read_model_config(const Checkpoint& checkpoint) {
+  if (const auto& [file, config] = checkpoint.gguf(); !file.empty()) {
+    return parse_json_object(config, file.native());
+  }
   const std::filesystem::path path = checkpoint.directory() / "config.json";
   if (!is_listed(path)) return std::nullopt;
   return parse_json_object(map_file(path, kMaxConfigBytes).bytes, path.native());

@@ -157,6 +157,7 @@ void add_module(Conversion& plan, const Checkpoint& source, const std::string& m
 
 void remove_quantization(Json& config, DType dtype) {
   config.erase("quantization_config");
+  config.erase("quantization");  // MLX's name for it
   for (Json& member : config.items) {
     if (member.key == "dtype" || member.key == "torch_dtype") {
       member = {Json::Kind::kString, member.key, std::string(name_of(dtype)), {}};

@@ -80,9 +80,10 @@ std::vector<Segment> choose_segments(const Weight& weight, const std::vector<Gro
     ragged.push_back(ragged_segment(run, std::min(groups, run.columns), ragged_grain));
     excess += bits_per_channel(padded[i]) - kTolerablePadding * bits_per_channel(ragged[i]);
   }
-  const Family family = family_of(weight.codes.element);
-  const bool has_ragged_kernels = (family == Family::kInteger || family == Family::kMinifloat) &&
-                                  weight.scale.varies_by_group() && !weight.offset;
+  const CodeFamily family = family_of(weight.codes.element);
+  const bool has_ragged_kernels =
+      (family == CodeFamily::kInteger || family == CodeFamily::kMinifloat) &&
+      weight.scale.varies_by_group() && !weight.offset;
   return !ragged.empty() && has_ragged_kernels && (weight.thinned || excess > 0) ? ragged : padded;
 }
 

@@ -9,7 +9,7 @@
 namespace bitkiln {
 namespace {
 
-constexpr int64_t kChannelsPerTask = 256;
+constexpr int64_t kTableRowsPerTask = 256;
 
 bool have_one_layout(const ScaleTable& one, const ScaleTable& other) {
   return one.values.dtype() == other.values.dtype() && one.values.shape() == other.values.shape() &&
@@ -67,7 +67,7 @@ Tensor pick_columns(const Tensor& table, int64_t rows, int64_t row_block,
   if (unchanged) return table;
   Tensor result = Tensor::zeros(table.dtype(), {rows, picks});
   const int size = size_of(table.dtype());
-  threads.for_ranges(rows, kChannelsPerTask, [&](int64_t begin, int64_t end) {
+  threads.for_ranges(rows, kTableRowsPerTask, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       const std::byte* row = table.data() + n / row_block * width * size;
       for (int64_t j = 0; j < picks; ++j) {
@@ -85,7 +85,7 @@ template <class Entry>
 Tensor computed_table(int64_t channels, const std::vector<int32_t>& group_of_unit,
                       const Threads& threads, const Entry& entry) {
   Tensor table = Tensor::zeros(DType::kF32, {channels, std::ssize(group_of_unit)});
-  threads.for_ranges(channels, kChannelsPerTask, [&](int64_t begin, int64_t end) {
+  threads.for_ranges(channels, kTableRowsPerTask, [&](int64_t begin, int64_t end) {
     float* next = table.mutable_data<float>() + begin * table.dim(1);
     for (int64_t n = begin; n < end; ++n) {
       for (const int32_t group : group_of_unit) *next++ = group < 0 ? 0 : entry(n, group);

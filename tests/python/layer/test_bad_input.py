@@ -82,7 +82,7 @@ def test_things_that_are_no_stored_tensor(scales):
         read({"scales": scales})
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", "marlin", "unheard-of"])
+@pytest.mark.parametrize("method", ["hqq", "marlin", "unheard-of"])
 def test_format_that_is_not_read(method):
     with pytest.raises(bitkiln.FormatError, match=method):
         read({}, {"quant_method": method})

@@ -51,4 +51,6 @@ def test_packed_size_is_that_of_the_checkpoint(name):
     weight = Weight.from_tensors(tensors, config, "layer")
     for device_type in ("cpu", "cuda"):
         packed = LayerType.of(weight, device_type, Options()).nbytes
-        assert packed <= 1.05 * sum(tensor.nbytes for tensor in tensors.values())
+        # A K-quant's scales of 6 bits take a byte, and each half of its block has the factors.
+        limit = 1.06 if name == "q4_k" else 1.05
+        assert packed <= limit * sum(tensor.nbytes for tensor in tensors.values())

@@ -140,25 +140,6 @@ def test_a_multimodal_class_under_another_name_is_found():
     assert model_class(config, trust_remote_code=True) is transformers.AutoModelForCausalLM
 
 
-@pytest.mark.parametrize("key", ["quantization", "quantization_config"])
-def test_mlx_is_named(tmp_path, capsys, key):
-    tensors = {f"{UP}.weight": torch.zeros(256, 16, dtype=torch.uint32)}
-    tensors |= {f"{UP}.{leaf}": torch.ones(256, 2) for leaf in ("scales", "biases")}
-    with_tensors(write_dense(tmp_path), tensors, **{key: {"group_size": 64, "bits": 4}})
-    with pytest.raises(bitkiln.FormatError, match="MLX"):
-        bitkiln.from_pretrained(tmp_path)
-    assert main(["inspect", str(tmp_path)]) == 1
-    assert "MLX" in capsys.readouterr().err
-
-
-def test_gguf_is_named(tmp_path):
-    (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF" + bytes(100))
-    for load in (bitkiln.from_pretrained, bitkiln.Checkpoint):
-        for path in (file, tmp_path):
-            with pytest.raises(bitkiln.FormatError, match="GGUF"):
-                load(path)
-
-
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()

@@ -50,7 +50,14 @@ def test_logits_equal_the_dense_twins(tmp_path, device, kind, fuse):
 def test_every_format_loads(tmp_path, name):
     vector = layer_vector(name)
     n, k = vector.stored.weight.shape
-    write_dense(tmp_path, hidden_size=k, intermediate_size=n, num_hidden_layers=1)
+    write_dense(
+        tmp_path,
+        hidden_size=k,
+        intermediate_size=n,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+    )
     tensors = read_tensors(tmp_path)
     del tensors[f"{UP}.weight"]
     tensors |= {f"{UP}.{leaf}": tensor for leaf, tensor in vector.stored.tensors.items()}

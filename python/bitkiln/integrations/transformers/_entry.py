@@ -9,9 +9,11 @@ from typing import Any
 import safetensors
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
+from bitkiln._gguf import open_gguf
 from bitkiln._layout import Options
 from bitkiln.integrations.transformers import _model_files
 from bitkiln.integrations.transformers._classes import model_class
@@ -29,7 +31,7 @@ def from_pretrained(
     quantize: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Any:
-    """Loads a model of Transformers, from the hub or a directory, with its linear layers packed.
+    """Loads a model of Transformers, from the hub, a directory or a GGUF file, with packed layers.
 
     `quantize` rounds a dense model's weights as they load: dict(bits=4, group_size=128,
     symmetric=True, lm_head=False). `fuse` runs q, k and v, and gate and up, as one layer each.
@@ -43,11 +45,12 @@ def from_pretrained(
     rounding = None if quantize is None else Rounding.parse(quantize)
     request = Request(Options(activations, batch_invariant), fuse, rounding, rank, ranks)
     name = os.fspath(name_or_path)
-    _model_files.check_files(name, keywords)
     hub = _model_files.hub_keywords(keywords)
-    directory = Path(name, hub.get("subfolder", ""))
-    _model_files.check_index(directory, keywords.get("variant"))
     try:
+        if (gguf := open_gguf(name, keywords.pop("gguf_file", None), **hub)) is not None:
+            return _load_gguf(gguf, request, keywords)
+        _model_files.check_files(name, keywords)
+        _model_files.check_index(Path(name, hub.get("subfolder", "")), keywords.get("variant"))
         with _model_files.readable(name, hub) as stand_in:
             if stand_in is None:
                 return _load(name, RequestConfig(request), keywords)
@@ -88,6 +91,46 @@ def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:
     )
 
 
+def _load_gguf(checkpoint: Checkpoint, request: Request, keywords: dict[str, Any]) -> Any:
+    """Transformers is given no file, but the config and the dense tensors."""
+    for key in _model_files.hub_keywords(keywords):
+        del keywords[key]
+    given = keywords.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+    else:
+        config = read_config(os.fspath(given)) if given else gguf_config(checkpoint)
+        for key in (keywords.keys() & vars(config).keys()) - {"dtype", "quantization_config"}:
+            setattr(config, key, keywords.pop(key))
+    hide_stored_config(config)
+    if _needs_narrower_dtype(config, keywords):
+        keywords["dtype"] = torch.bfloat16
+    keywords.setdefault(
+        "generation_config", transformers.GenerationConfig.from_model_config(config)
+    )
+    of_layers = {
+        name
+        for module in checkpoint.modules
+        for name in checkpoint._tensor_names(module)
+        if not name.endswith(".bias")
+    }
+    dense = {n: checkpoint._tensor(n) for n in checkpoint._tensor_names() if n not in of_layers}
+    ours = RequestConfig(request, checkpoint=checkpoint)
+    return model_class(config).from_pretrained(
+        None, **keywords | {"config": config, "state_dict": dense, "quantization_config": ours}
+    )
+
+
+def gguf_config(checkpoint: Checkpoint) -> Any:
+    """The file does not say which type its model had. Nearly all have bfloat16."""
+    try:
+        return transformers.AutoConfig.for_model(
+            **checkpoint._gguf_model_config(), dtype="bfloat16"
+        )
+    except (ValueError, StrictDataclassError) as error:
+        raise FormatError(f"{checkpoint._gguf_file}: {error}") from error
+
+
 def _config_for(chosen: Any, found: Any, name: Any, keywords: dict[str, Any]) -> Any:
     """The config that the class would read itself. It takes the keywords that set its fields."""
     hub = _model_files.hub_keywords(keywords)
@@ -101,6 +144,8 @@ def _config_for(chosen: Any, found: Any, name: Any, keywords: dict[str, Any]) ->
 
 
 def read_config(name: str, trust_remote_code: bool | None = None, **hub: Any) -> Any:
+    if (gguf := open_gguf(name, **hub)) is not None:
+        return gguf_config(gguf)
     _model_files.check_files(name, hub)
     try:
         with _model_files.readable(name, hub) as stand_in:
@@ -116,7 +161,7 @@ def read_config(name: str, trust_remote_code: bool | None = None, **hub: Any) ->
 
 def is_dense(name: str, config: Any) -> bool:
     """Whether the model has no quantized module. For one on the hub, its configs must tell."""
-    if os.path.isdir(name):
+    if os.path.exists(name):
         checkpoint = Checkpoint(name)
         if not checkpoint.modules:
             checkpoint._check_nothing_is_left()
@@ -136,6 +181,8 @@ def hide_stored_config(config: Any) -> None:
     reads. The library reads the files itself."""
     for holder in (config, config.get_text_config(decoder=True)):
         vars(holder).pop("quantization_config", None)
+    if isinstance(getattr(config, "quantization", None), dict) and "bits" in config.quantization:
+        del config.quantization  # MLX's name for it
 
 
 def _needs_narrower_dtype(config: Any, keywords: Mapping[str, Any]) -> bool:

@@ -73,6 +73,10 @@ class Matcher:
         if leaf != "weight" or shape is None or not self._has_bias_for(module, entry):
             return None
         source = self._source(name, entry, entry.modules[0], shape, module.bias is not None)
+        if entry.is_quantized:
+            source = dataclasses.replace(
+                source, format=self._checkpoint._summary(source.stored).format
+            )
         return {route.key: [dataclasses.replace(source, is_transposed=isinstance(module, Conv1D))]}
 
     def stored_shape(self, entry: Entry, module: str) -> tuple[int, int]:

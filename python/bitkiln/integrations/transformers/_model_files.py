@@ -48,9 +48,6 @@ def check_files(name: str, keywords: Mapping[str, Any]) -> None:
     if name.startswith((".", "/", "~")) and not os.path.exists(name):
         raise Error(f"{name}: no such directory")
     directory = Path(name, keywords.get("subfolder") or "")
-    has_only_gguf = any(directory.glob("*.gguf")) and not any(directory.glob("*.safetensors"))
-    if name.lower().endswith(".gguf") or keywords.get("gguf_file") or has_only_gguf:
-        raise FormatError(f"{name} is in the format GGUF, which is not supported")
     for file in _MODEL_CONFIGS:
         if (directory / file).is_file():
             _check_config(directory / file)

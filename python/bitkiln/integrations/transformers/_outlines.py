@@ -34,7 +34,8 @@ class Use:
 def _meta_model(checkpoint: Checkpoint) -> Any:
     """The checkpoint's model on the meta device, as it would be without quantization."""
     path = Path(checkpoint._path)
-    config = read_config(str(path if path.is_dir() else path.parent), trust_remote_code=False)
+    name = checkpoint._gguf_file or str(path if path.is_dir() else path.parent)
+    config = read_config(name, trust_remote_code=False)
     chosen = model_class(config)
     with torch.device("meta"):
         model = chosen.from_config(config) if hasattr(chosen, "from_config") else chosen(config)

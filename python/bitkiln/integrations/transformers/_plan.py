@@ -22,6 +22,9 @@ from bitkiln.integrations.transformers._sources import Source
 from bitkiln.integrations.transformers._ties import Ties
 from bitkiln.integrations.transformers._weight_readers import layers_with_read_weights
 
+# By quant_method, the formats that save_pretrained cannot write.
+UNWRITTEN_FORMATS = {"gguf": "GGUF", "mlx": "MLX's format"}
+
 
 @dataclasses.dataclass
 class Plan:
@@ -64,6 +67,7 @@ def make_plan(
     packed = _packed_routes(matcher, wanted, kept | ties.kept, checkpoint)
     sources = [s for found in packed.values() for parts in found.values() for s in parts]
     sources += ties.copies_of(packed)
+    sources += _head_of_quantized_embedding(model, matcher, routes, checkpoint)
     if rounding is not None and rounding.lm_head:
         sources += _rounded_head(model, matcher, routes, rounding, sources)
 
@@ -138,6 +142,21 @@ def _packed_routes(
             return packed
         for key in spoilt:
             del packed[key]
+
+
+def _head_of_quantized_embedding(
+    model: Any, matcher: Matcher, routes: dict[str, Route], checkpoint: Checkpoint
+) -> list[Source]:
+    """A tied head is packed from the embedding's codes, though the embedding becomes dense."""
+    if checkpoint.config.get("quant_method") not in UNWRITTEN_FORMATS:
+        return []  # a saved checkpoint has to keep the tie
+    head = model.get_output_embeddings()
+    name = next((name for name, module in matcher.modules.items() if module is head), "")
+    key, shape = f"{name}.weight", linear_shape(head)
+    route = None if key in routes else routes.get(model.all_tied_weights_keys.get(key))
+    if route is None or shape is None or head.bias is not None or not route.entries[0].is_quantized:
+        return []
+    return [Source(name, route.entries[0].modules[0], shape, False, is_tied=True)]
 
 
 def _rounded_head(

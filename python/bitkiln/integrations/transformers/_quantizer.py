@@ -56,12 +56,17 @@ class RequestConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """Carries a Request through Transformers, and selects the quantizer below."""
 
     def __init__(
-        self, request: Request, is_by_enable: bool = False, directory: Path | None = None
+        self,
+        request: Request,
+        is_by_enable: bool = False,
+        directory: Path | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        """`directory` is the model's own, if Transformers is given a stand-in."""
+        """`directory` is the model's own, if Transformers is given a stand-in. `checkpoint` is for
+        a model of which it is given no file."""
         self.quant_method = _METHOD
         self.request, self.is_by_enable = request, is_by_enable
-        self.directory = directory
+        self.directory, self.checkpoint = directory, checkpoint
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -117,7 +122,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     ) -> None:
         ours = self.quantization_config
         self.request = ours.request
-        self.checkpoint = _model_files.open_weights(checkpoint_files or [], ours.directory)
+        if ours.checkpoint is None:
+            self.checkpoint = _model_files.open_weights(checkpoint_files or [], ours.directory)
+        else:
+            self.checkpoint, ours.checkpoint = ours.checkpoint, None
+            model.name_or_path = model.config.name_or_path = self.checkpoint._gguf_file
         self._model, self._dtype = model, torch.get_default_dtype()
         self._uses_gpu = uses_gpu(device_map)
 

@@ -28,6 +28,7 @@ class Source:
     cut: tuple[int, int, int] | None = None  # this process's share: dim, start, stop
     is_tied: bool = False  # a head that reads the embedding's tensor
     rows: Sequence[int] | None = None  # the stored outputs that the layer takes, unless all
+    format: str = ""  # of a quantized layer that is stored by itself
 
     @property
     def target(self) -> str:

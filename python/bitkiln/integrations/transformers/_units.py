@@ -183,6 +183,10 @@ def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator
         names = [f"{parent}.{leaf}" for leaf in fusable_children(block)]
         # The last children may be dense, as Qwen3.5's two small ones often are.
         names = list(itertools.takewhile(linears.__contains__, names))
+        # Or they may have another format, as v_proj often has in a GGUF file.
+        formats = [linears[name][0].format for name in names]
+        while len(set(formats[: len(names)])) > 1:
+            names.pop()
         if len(names) > 1:
             yield LinearUnit([source for name in names for source in linears.pop(name)])
     yield from (LinearUnit(parts) for parts in linears.values())

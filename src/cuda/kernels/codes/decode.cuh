@@ -12,8 +12,8 @@ namespace bitkiln::cuda {
 // The true weight is operand · kGain, times the unit's scale or over the channel's normalizer.
 template <RecordFormat kFormat, Real kType, Scaling kScaling>
 struct Decoder {
-  static constexpr Family kFamily = family_of(kFormat.element);
-  static constexpr bool kIntegers = kFamily == Family::kInteger;
+  static constexpr CodeFamily kFamily = family_of(kFormat.element);
+  static constexpr bool kIntegers = kFamily == CodeFamily::kInteger;
   static constexpr bool kTwoLevels = has_block_factors(kFormat.scales);
   static constexpr bool kHasScales = kFormat.has_unit_scales();
   static constexpr bool kScalesSums = kHasScales && kScaling == Scaling::kSums;
@@ -39,13 +39,13 @@ struct Decoder {
   using Integers = IntegerCodes<kNative, kFormat.bits, kHasGain && kSquared>;
   static constexpr int kExponent = [] {
     switch (kFamily) {
-      case Family::kInteger:
+      case CodeFamily::kInteger:
         return kFormat.rounds_to_int8 ? -24 : Integers::kExponent;
-      case Family::kMinifloat:
+      case CodeFamily::kMinifloat:
         return Minifloats::kExponent;
-      case Family::kTable:
+      case CodeFamily::kTable:
         return Table::kExponent;
-      case Family::kTrellis:
+      case CodeFamily::kTrellis:
         break;
     }
     return 0;
@@ -212,12 +212,12 @@ struct Decoder {
         addend = repeat_half(Type::multiply(zero_points(unit), kNegativeTop), pair % 2);
       }
       return pair_fma<kNative>(Integers::masked(record.codes, pair), multiplier, addend);
-    } else if constexpr (kFamily == Family::kTrellis) {
+    } else if constexpr (kFamily == CodeFamily::kTrellis) {
       return TrellisCodes<kFormat>::decode(record, pair);
-    } else if constexpr (kFamily == Family::kTable) {
+    } else if constexpr (kFamily == CodeFamily::kTable) {
       return Table::decode(record.codes, pair);
     } else {
-      static_assert(kFamily == Family::kMinifloat);
+      static_assert(kFamily == CodeFamily::kMinifloat);
       return Minifloats::decode(record.codes, pair);
     }
   }

@@ -130,6 +130,7 @@ Scaling scaling_for(const Problem& problem, const KernelShape& shape) {
     const int sums = shape.row_groups() * format.units();
     const bool wgmma = shape.engine == Engine::kWarpgroups;
     if (!wgmma && shape.rows <= 16 && sums <= 4) return true;
+    if (format.has_offsets && shape.rows > 8) return false;  // the sums of x double the work
     // Where folding is impossible, the alternative is a multiplication for every pair of weights.
     return shape.on_hopper() && !shape.routed && format.has_unit_scales() && !format.can_fold() &&
            sums <= 8 && (!wgmma || (format.units() == 1 && !format.has_offsets));

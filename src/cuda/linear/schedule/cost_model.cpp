@@ -11,13 +11,13 @@ constexpr double kCatchUpBlocks = 8;
 
 double code_instructions(const RecordFormat& format) {
   switch (family_of(format.element)) {
-    case Family::kInteger:
+    case CodeFamily::kInteger:
       return 16 % format.bits == 0 ? 9 : 12;
-    case Family::kTrellis:
+    case CodeFamily::kTrellis:
       return 40;
-    case Family::kTable:
+    case CodeFamily::kTable:
       return format.table.of_bytes ? 19 : 21;
-    case Family::kMinifloat:
+    case CodeFamily::kMinifloat:
       break;
   }
   return 16;

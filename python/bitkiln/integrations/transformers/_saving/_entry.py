@@ -16,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, naming
 from bitkiln._replacement import replacing
-from bitkiln.integrations.transformers._plan import make_plan
+from bitkiln.integrations.transformers._plan import UNWRITTEN_FORMATS, make_plan
 from bitkiln.integrations.transformers._saving import _destination
 from bitkiln.integrations.transformers._saving._configs import write_configs
 from bitkiln.integrations.transformers._saving._dense import plan_dense, untied_keys
@@ -111,6 +111,12 @@ def _save_model(
     max_shard_size: int | str,
 ) -> list[str]:
     prefix = plan.names.prefix
+    unwritten = UNWRITTEN_FORMATS.get(plan.origin.quantization_config.get("quant_method", ""))
+    if unwritten is not None and not plan.origin.is_dequantized:
+        raise Error(
+            f"bitkiln does not write {unwritten}. Keep the model with torch.save(model), or call "
+            "its dequantize() first"
+        )
     for name, module in model.named_modules():
         if hasattr(module, "base_layer"):
             raise Error(f"{name} has an adapter: call save_pretrained on the PeftModel")
