@@ -51,7 +51,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any], int]] = {
 }
 
 
-def _config(model_type: str, sizes: dict[str, Any]) -> Any:
+def config_of(model_type: str, sizes: dict[str, Any]) -> Any:
     tokens = {"eos_token_id": None, "bos_token_id": None, "pad_token_id": None}
     common = {"max_position_embeddings": 131072, "tie_word_embeddings": False, "dtype": DTYPE}
     return transformers.AutoConfig.for_model(model_type, **sizes, **tokens, **common)
@@ -90,8 +90,8 @@ def _stored(name: str, shape: Any, is_mxfp4: bool, device: str) -> dict[str, tor
 def random_model(name: str, device: str, blocks: int | None = None) -> Any:
     """GPTQ at 4 bits with a dense head; gpt-oss has MXFP4 experts, and all else dense."""
     model_type, sizes, period = SHAPES[name]
-    whole = _config(model_type, sizes | ({"num_hidden_layers": blocks} if blocks else {}))
-    first = _config(model_type, sizes | {"num_hidden_layers": period, "vocab_size": GROUP})
+    whole = config_of(model_type, sizes | ({"num_hidden_layers": blocks} if blocks else {}))
+    first = config_of(model_type, sizes | {"num_hidden_layers": period, "vocab_size": GROUP})
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(first)
     is_mxfp4 = model_type == "gpt_oss"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from bitkiln.integrations import enable
     from bitkiln.integrations.transformers import from_pretrained
     from bitkiln.integrations.transformers.generation import explain
+    from bitkiln.integrations.transformers.rounding._in_memory import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "enable",
     "explain",
     "from_pretrained",
+    "quantize",
 ]
 
 # Each name's module is imported when the name is first used, since most of them import torch.
@@ -33,6 +35,7 @@ _MODULE_OF = {
     "enable": "integrations",
     "explain": "integrations.transformers.generation",
     "from_pretrained": "integrations.transformers",
+    "quantize": "integrations.transformers.rounding._in_memory",
 }
 _SUBMODULES = {"extensions", "jit", "ops"}
 

@@ -50,7 +50,6 @@ _check_nothing_is_left = function("bitkiln_private_checkpoint_check_nothing_is_l
 _check_is_plain_layer = function(
     "bitkiln_private_checkpoint_check_is_plain_layer", c_void_p, c_char_p
 )
-_layers_to_round = function("bitkiln_private_checkpoint_layers_to_round", c_void_p, c_int32, _Visit)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,11 +176,6 @@ class Checkpoint:
     def _check_nothing_is_left(self) -> None:
         """Refuses codes and scales that are part of no module that can be read."""
         _check_nothing_is_left(self._handle)
-
-    def _layers_to_round(self, bits: int) -> list[str]:
-        names: list[bytes] = []
-        _layers_to_round(self._handle, bits, _Visit(names.append))
-        return [os.fsdecode(name) for name in names]
 
     def _tensor_names(self, module: str | None = None) -> list[str]:
         """The full names of one module's tensors, or of all."""

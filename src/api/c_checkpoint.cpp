@@ -1,8 +1,6 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
 #include "formats/tensor_names.hpp"
-#include "quantize/layer_choice.hpp"
-#include "quantize/round_to_nearest.hpp"
 #include "weight/weight_ops.hpp"
 
 using namespace bitkiln;
@@ -158,16 +156,6 @@ bitkiln_private_checkpoint_check_nothing_is_left(const bitkiln_checkpoint* check
 BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_check_is_plain_layer(
     const bitkiln_checkpoint* checkpoint, const char* module) {
   return guard([&] { checkpoint->value.check_is_plain_layer(module); });
-}
-
-BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_layers_to_round(
-    const bitkiln_checkpoint* checkpoint, int32_t bits, void (*visit)(const char* module)) {
-  return guard([&] {
-    check_scheme({.bits = bits});
-    for (const std::string& module : choose_layers(checkpoint->value, bits).rounded) {
-      visit(module.c_str());
-    }
-  });
 }
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_weight_select_outputs(const bitkiln_weight* weight,

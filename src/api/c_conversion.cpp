@@ -18,12 +18,12 @@ struct bitkiln_conversion {
 };
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_plan_quantization(
-    const bitkiln_checkpoint* checkpoint, int32_t bits, int64_t group_size, int32_t symmetric,
-    bitkiln_conversion** conversion) {
+    const bitkiln_checkpoint* checkpoint, const char* settings, bitkiln_conversion** conversion) {
   return guard([&] {
-    const RoundingScheme scheme{bits, group_size, symmetric != 0};
-    *conversion = new bitkiln_conversion{&checkpoint->value,
-                                         plan_quantization(checkpoint->value, scheme), nullptr};
+    const Json parsed = parse_json_object(settings, "the settings of rounding");
+    const Checkpoint& source = checkpoint->value;
+    *conversion = new bitkiln_conversion{
+        &source, plan_quantization(source, scheme_from(parsed), LayerRules(parsed)), nullptr};
   });
 }
 

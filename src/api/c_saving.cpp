@@ -3,19 +3,11 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
 #include "formats/writers/fingerprint.hpp"
-#include "formats/writers/gptq.hpp"
 #include "formats/writers/module_writer.hpp"
 #include "formats/writers/safetensors_writer.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
-
-BITKILN_PRIVATE bitkiln_status bitkiln_private_gptq_config(int32_t bits, int64_t group_size,
-                                                           int32_t symmetric, const char** json) {
-  return guard([&] {
-    return_text(gptq_config({bits, group_size, symmetric != 0}, {}).dump(), json);
-  });
-}
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_integer_scheme(const bitkiln_weight* weight,
                                                               const char** json) {

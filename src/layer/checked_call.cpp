@@ -32,24 +32,6 @@ Sizes sizes_beside(const bitkiln_tensor& tensor, std::string_view name, bitkiln_
   return sizes;
 }
 
-// Returns how many there are.
-int64_t check_weights(const LayerType& type, const bitkiln_tensor& weights, bool is_stack) {
-  const Sizes sizes = sizes_of(weights, "the packed weight");
-  if (weights.device.type != type.device_type) {
-    fail("the weight is packed for a {}, but is on {}", type.on_gpu() ? "GPU" : "CPU",
-         describe(weights.device));
-  }
-  const int64_t bytes = is_stack ? type.expert_stride() : type.bytes;
-  if (weights.dtype != BITKILN_UINT8 || sizes.size() != (is_stack ? 2 : 1) ||
-      sizes.back() != bytes || !is_contiguous(weights)) {
-    fail("the packed weight is {}, but must be {}{} contiguous bytes", summary(weights),
-         is_stack ? "rows of " : "", bytes);
-  }
-  if (reinterpret_cast<uintptr_t>(weights.data) % type.alignment() != 0)
-    fail("the packed weight is not aligned to {} bytes", type.alignment());
-  return is_stack ? sizes.front() : 1;
-}
-
 void check_bias(const bitkiln_tensor& bias, int64_t count, bitkiln_device device) {
   if (product_of(sizes_beside(bias, "the bias", device)) != count ||
       !is_float(dtype_of(bias.dtype)) || !is_contiguous(bias)) {
@@ -81,6 +63,23 @@ void check_output(const bitkiln_tensor& y, const bitkiln_tensor& x, Sizes rows, 
 
 }  // namespace
 
+int64_t check_packed_weights(const LayerType& type, const bitkiln_tensor& weights, bool is_stack) {
+  const Sizes sizes = sizes_of(weights, "the packed weight");
+  if (weights.device.type != type.device_type) {
+    fail("the weight is packed for a {}, but is on {}", type.on_gpu() ? "GPU" : "CPU",
+         describe(weights.device));
+  }
+  const int64_t bytes = is_stack ? type.expert_stride() : type.bytes;
+  if (weights.dtype != BITKILN_UINT8 || sizes.size() != (is_stack ? 2 : 1) ||
+      sizes.back() != bytes || !is_contiguous(weights)) {
+    fail("the packed weight is {}, but must be {}{} contiguous bytes", summary(weights),
+         is_stack ? "rows of " : "", bytes);
+  }
+  if (reinterpret_cast<uintptr_t>(weights.data) % type.alignment() != 0)
+    fail("the packed weight is not aligned to {} bytes", type.alignment());
+  return is_stack ? sizes.front() : 1;
+}
+
 CheckedCall::CheckedCall(const bitkiln_packed& packed, const bitkiln_tensor* x,
                          const bitkiln_tensor* ids, const bitkiln_tensor* y,
                          const bitkiln_call* given)
@@ -89,7 +88,7 @@ CheckedCall::CheckedCall(const bitkiln_packed& packed, const bitkiln_tensor* x,
       threads_(given_.threads) {
   const bitkiln_tensor& weights = required(packed.weights, "the packed weight");
   const bitkiln_device device = weights.device;
-  const int64_t count = check_weights(type_, weights, ids != nullptr);
+  const int64_t count = check_packed_weights(type_, weights, ids != nullptr);
   const int64_t outputs = type_.blueprint.out_features();
   if (packed.bias != nullptr) check_bias(*packed.bias, count * outputs, device);
 

@@ -5,6 +5,9 @@
 
 namespace bitkiln {
 
+// Returns how many weights the tensor holds.
+int64_t check_packed_weights(const LayerType& type, const bitkiln_tensor& weights, bool is_stack);
+
 // The one check of a multiplication's arguments, whoever owns the weights. It allocates nothing.
 class CheckedCall {
  public:

@@ -7,7 +7,6 @@
 #include "base/text.hpp"
 #include "formats/config/pattern.hpp"
 #include "formats/tensor_names.hpp"
-#include "formats/writers/gptq.hpp"
 #include "weight/float_rows.hpp"
 
 namespace bitkiln {
@@ -68,29 +67,69 @@ std::optional<size_t> rank_of(std::string_view module) {
   return tower.matches(module) ? 1 : 0;
 }
 
+void add_layer(LayerChoice& choice, const Candidate& layer,
+               const std::optional<RoundingScheme>& scheme) {
+  if (!scheme) {
+    choice.skipped.push_back(layer.module);
+  } else if (layer.kind == Candidate::Kind::kRequired ||
+             fills_gptq_words(layer.in_features, layer.out_features, scheme->bits)) {
+    choice.rounded.emplace(layer.module, *scheme);
+  } else {
+    choice.odd_sized.push_back(layer.module);
+  }
+}
+
 }  // namespace
 
-LayerChoice choose_layers(const Checkpoint& dense, int bits) {
-  const std::vector<Pattern> exceptions = exceptions_for(dense.model());
-  std::array<LayerChoice, 3> by_rank;
+Json LayerChoice::config(const RoundingScheme& usual) const {
+  std::vector<std::string> dense = odd_sized;
+  dense.insert(dense.end(), skipped.begin(), skipped.end());
+  return gptq_config(usual, rounded, dense);
+}
+
+std::vector<Candidate> candidates_of(const Checkpoint& dense) {
+  std::vector<Candidate> candidates;
   for (const auto& [name, tensor] : dense.tensors()) {
     const auto [module, member] = split_last(name);
-    const auto matches = [&module = module](const Pattern& rule) { return rule.matches(module); };
-    if (member != "weight" || !is_float_matrix(tensor.outline) || dense.is_router(module) ||
-        std::ranges::any_of(exceptions, matches) || has_tensors_of_its_own(dense, module)) {
-      continue;
+    const Tensor& outline = tensor.outline;
+    if (member != "weight") {
+      if (outline.shape().size() > 1) candidates.push_back({name});
+    } else if (!is_float_matrix(outline) || dense.is_router(module) ||
+               has_tensors_of_its_own(dense, module)) {
+      candidates.push_back({std::string(module)});
+    } else {
+      candidates.push_back(
+          {std::string(module), Candidate::Kind::kLinear, outline.dim(0), outline.dim(1)});
     }
-    const std::optional<size_t> rank = rank_of(module);
-    if (!rank) continue;
-    LayerChoice& choice = by_rank.at(*rank);
-    const bool fits = fills_gptq_words(tensor.outline.dim(0), tensor.outline.dim(1), bits);
-    (fits ? choice.rounded : choice.odd_sized).emplace_back(module);
   }
-  for (LayerChoice& choice : by_rank) {
-    std::ranges::sort(choice.rounded);
-    if (!choice.rounded.empty()) return choice;
+  return candidates;
+}
+
+LayerChoice choose_layers(const std::vector<Candidate>& candidates, const ModelFacts& model,
+                          const RoundingScheme& usual, const LayerRules& rules) {
+  std::vector<std::string_view> names(candidates.size());
+  std::ranges::transform(candidates, names.begin(), &Candidate::module);
+  rules.check_each_matches(names);
+  const std::vector<Pattern> exceptions = exceptions_for(model);
+  std::array<LayerChoice, 3> by_rank;
+  for (const Candidate& layer : candidates) {
+    const auto matches = [&](const Pattern& rule) { return rule.matches(layer.module); };
+    if (layer.kind != Candidate::Kind::kLinear || std::ranges::any_of(exceptions, matches))
+      continue;
+    if (const std::optional<size_t> rank = rank_of(layer.module)) {
+      add_layer(by_rank.at(*rank), layer, rules.scheme_for(layer.module, usual));
+    }
   }
-  return by_rank.front();
+  const auto* const best = std::ranges::find_if(by_rank, [](const LayerChoice& choice) {
+    return !choice.rounded.empty() || !choice.skipped.empty();
+  });
+  LayerChoice choice = best == by_rank.end() ? by_rank.front() : *best;
+  for (const Candidate& layer : candidates) {
+    if (layer.kind != Candidate::Kind::kRequired) continue;
+    std::erase(choice.odd_sized, layer.module);
+    add_layer(choice, layer, rules.scheme_for(layer.module, usual));
+  }
+  return choice;
 }
 
 }  // namespace bitkiln

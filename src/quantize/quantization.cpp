@@ -1,7 +1,5 @@
 #include "quantize/quantization.hpp"
 
-#include <algorithm>
-
 #include "base/error.hpp"
 #include "formats/readers/module.hpp"
 #include "formats/shuffle.hpp"
@@ -15,7 +13,7 @@ namespace {
 constexpr std::string_view kWeightSuffix = ".weight";
 
 void add_module(Conversion& plan, const std::string& module, const StoredTensor& dense,
-                bool is_transposed, const RoundingScheme& scheme) {
+                bool is_transposed, const RoundingScheme& scheme, std::string_view format) {
   const int64_t columns = dense.outline.dim(is_transposed ? 0 : 1);
   const int64_t channels = dense.outline.dim(is_transposed ? 1 : 0);
   const int64_t groups = count_groups(columns, scheme.group_size);
@@ -31,7 +29,7 @@ void add_module(Conversion& plan, const std::string& module, const StoredTensor&
     } catch (const Error& error) {
       fail<FormatError>("{}{}: {}", module, kWeightSuffix, error.what());
     }
-    for (const auto& [name, tensor] : gptq_tensors(weight, gptq_format_for(scheme), threads)) {
+    for (const auto& [name, tensor] : gptq_tensors(weight, format, threads)) {
       file.append(text("{}.{}", module, name), tensor);
     }
   };
@@ -41,7 +39,8 @@ void add_module(Conversion& plan, const std::string& module, const StoredTensor&
 
 }  // namespace
 
-Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme) {
+Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme,
+                             const LayerRules& rules) {
   check_scheme(scheme);
   scheme.only_half_scales = true;
   if (!dense.modules().empty()) {
@@ -49,25 +48,28 @@ Conversion plan_quantization(const Checkpoint& dense, RoundingScheme scheme) {
          dense.modules().front());
   }
   dense.check_nothing_is_left();
-  const LayerChoice choice = choose_layers(dense, scheme.bits);
+  const LayerChoice choice = choose_layers(candidates_of(dense), dense.model(), scheme, rules);
+  const std::string_view format = gptq_format_for(scheme, choice.rounded);
   Conversion plan;
   plan.skipped_modules = choice.odd_sized;
   plan.model_config = read_model_config(dense);
   for (const auto& [name, tensor] : dense.tensors()) {
     const std::string module = name.substr(0, name.rfind('.'));
-    if (name.ends_with(kWeightSuffix) && std::ranges::binary_search(choice.rounded, module)) {
-      add_module(plan, module, tensor, dense.model().is_conv1d(module), scheme);
+    if (name.ends_with(kWeightSuffix) && choice.rounded.contains(module)) {
+      add_module(plan, module, tensor, dense.model().is_conv1d(module), choice.rounded.at(module),
+                 format);
     } else {
       plan.copy(name, tensor);
     }
   }
+  if (plan.converted_modules == 0 && !choice.skipped.empty()) fail("every layer is skipped");
   if (plan.converted_modules == 0) {
     fail(
         "the model has no layer to quantize: expected matrices named like "
         "model.layers.0.mlp.up_proj.weight, whose sizes fill whole words of {}-bit codes",
         scheme.bits);
   }
-  plan.quantization_config = gptq_config(scheme, plan.skipped_modules);
+  plan.quantization_config = choice.config(scheme);
   if (plan.model_config) {
     plan.model_config->erase("quantization_config");
     plan.model_config->add("quantization_config", *plan.quantization_config);

@@ -1,19 +1,17 @@
 #pragma once
 
-#include <cstdint>
-
-#include "base/threads.hpp"
-#include "formats/writers/scheme.hpp"
+#include "quantize/grid_search.hpp"
 #include "weight/weight.hpp"
 
 namespace bitkiln {
 
-// Throws an Error that names the field at fault.
-void check_scheme(const RoundingScheme& scheme);
-
-// Quantizes a finite float32, float16 or bfloat16 [out_features, in_features]. The scales are
-// float16 unless the largest is too large or small for it; then float32. `bias` may be absent.
+// Gives each weight the nearest code on the grid that choose_grids() finds. `bias` may be absent.
 Weight round_to_nearest(const Tensor& dense, const Tensor& bias, const RoundingScheme& scheme,
                         const Threads& threads);
+
+// For codes that were chosen in another way: uint8 [out_features, in_features]. Float32 scales
+// become float16 if that changes none.
+Weight weight_of_codes(const Tensor& codes, Grids grids, const RoundingScheme& scheme,
+                       const Threads& threads);
 
 }  // namespace bitkiln

@@ -16,7 +16,7 @@ BELOW = {
     "jit": ["base"],
     "builder": ["jit"],
     "formats": ["weight"],
-    "quantize": ["formats"],
+    "quantize": ["formats", "backend"],
     "cpu": ["backend"],
     "cuda": ["backend", "jit"],
     "model": ["backend"],

@@ -11,7 +11,7 @@ import bitkiln
 from bitkiln._commands import main
 from layers import activations, gptq
 from manual import ROOT, examples
-from models import write_pair, write_tokenizer
+from models import load_dense, write_pair, write_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -61,6 +61,14 @@ def test_a_command(models, command):
     (words,) = (shlex.split(line)[1:] for line in lines if line.split()[1] == command)
     model = str(models[command == "quantize"])
     assert main([model if word == "MODEL" else word for word in words]) == 0
+
+
+def test_quantizing_a_model(models):
+    (code,) = examples("docs/quantizing.md", "python")
+    names = {"bitkiln": bitkiln, "name": models[1], "texts": ["w4 w5 w6"]}
+    names["module"] = load_dense(models[1])
+    exec(code, names)
+    assert "8-bit" in repr(names["model"].model.layers[0].self_attn.v_proj)
 
 
 def anchors(page):

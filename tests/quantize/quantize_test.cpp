@@ -17,49 +17,80 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-void expect_within_half_a_step(const Tensor& dense, const RoundingScheme& scheme) {
+// The squared error of `dense` on grids that just span each group, over that on the searched ones.
+double gain_of_search(const Tensor& dense, const RoundingScheme& scheme) {
   const Weight weight = round_to_nearest(dense, {}, scheme, own_threads());
   validate(weight);
   const Tensor rounded = dense_of(weight);
   const int64_t columns = dense.dim(1);
-  const int64_t group_size = scheme.group_size < 0 ? columns : scheme.group_size;
-  for (int64_t n = 0; n < dense.dim(0); ++n) {
-    for (int64_t first = 0; first < columns; first += group_size) {
-      float least = 0;
-      float most = 0;
-      float error = 0;
-      for (int64_t k = first; k < std::min(columns, first + group_size); ++k) {
-        const float value = dense.float_at(n * columns + k);
-        least = std::min(least, value);
-        most = std::max(most, value);
-        error = std::max(error, std::fabs(value - rounded.float_at(n * columns + k)));
+  const int64_t group_size = group_size_of(scheme, columns);
+  double plain = 0;
+  double searched = 0;
+  for (int64_t row = 0; row < dense.size(); row += columns) {
+    for (int64_t first = row; first < row + columns; first += group_size) {
+      const int64_t end = std::min(row + columns, first + group_size);
+      double least = 0;
+      double most = 0;
+      for (int64_t i = first; i < end; ++i) {
+        least = std::min<double>(least, dense.float_at(i));
+        most = std::max<double>(most, dense.float_at(i));
       }
-      const float span = scheme.symmetric ? 2 * std::max(most, -least) : most - least;
-      // A step is rounded up to float16: by 2^-10 of itself or, if subnormal, by 2^-24.
-      const float slack = weight.scale.values.dtype() == DType::kF16 ? 0x1p-24F : 0;
-      const float step = span / static_cast<float>((1 << scheme.bits) - 1) * 1.0011F + slack;
-      ASSERT_LE(error, step / 2) << n << " " << first << " at " << scheme.bits << " bits";
+      const double span = scheme.symmetric ? 2 * std::max(most, -least) : most - least;
+      const double step = span / ((1 << scheme.bits) - 1);
+      for (int64_t i = first; i < end; ++i) {
+        const double miss = static_cast<double>(dense.float_at(i)) - rounded.float_at(i);
+        // A group's extremes may lie a little beyond its grid.
+        EXPECT_LE(std::fabs(miss), 2 * step) << i << " at " << scheme.bits << " bits";
+        plain += std::pow(std::remainder(dense.float_at(i), step), 2);
+        searched += miss * miss;
+      }
     }
   }
+  return plain / searched;
 }
 
-TEST(RoundToNearest, StaysWithinHalfAStep) {
+TEST(RoundToNearest, BeatsGridsThatSpanTheGroups) {
   std::mt19937_64 random(3);
   const auto from_one_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
   for (int trial = 0; trial < 126; ++trial) {
     const DType dtype = std::array{DType::kF32, DType::kF16, DType::kBF16}[trial % 3];
-    expect_within_half_a_step(
-        random_normal(dtype, {from_one_to(30), from_one_to(300)}, trial),
-        {2 + trial % 7, trial % 5 == 0 ? -1 : from_one_to(150), trial % 2 == 0});
+    const Tensor dense = random_normal(dtype, {30 + from_one_to(30), 40 + from_one_to(300)}, trial);
+    const int64_t group_size = trial % 5 == 0 ? -1 : 8 + from_one_to(150);
+    EXPECT_GT(gain_of_search(dense, {2 + trial % 7, group_size, trial % 2 == 0}), 1) << trial;
   }
+  EXPECT_GT(gain_of_search(random_normal(DType::kF32, {64, 256}), {4, 32, true}), 1.2);
 }
 
 TEST(RoundToNearest, CopesWithAnyMagnitude) {
-  for (const float magnitude : {0.0F, 1e-20F, 1e-7F, 1e6F, 1e30F}) {
-    Tensor dense = random_normal(DType::kF32, {4, 64});
+  for (const float magnitude : {1e-20F, 1e-7F, 1e6F, 1e30F}) {
+    Tensor dense = random_normal(DType::kF32, {16, 64});
     for (int64_t i = 0; i < dense.size(); ++i) dense.mutable_data<float>()[i] *= magnitude;
-    expect_within_half_a_step(dense, {4, 32, true});
-    expect_within_half_a_step(dense, {4, 32, false});
+    EXPECT_GT(gain_of_search(dense, {4, 32, true}), 1) << magnitude;
+    EXPECT_GT(gain_of_search(dense, {4, 32, false}), 1) << magnitude;
+  }
+}
+
+TEST(RoundToNearest, KeepsZerosAndWeightsThatAreOnAGrid) {
+  Tensor dense = Tensor::zeros(DType::kF32, {3, 16});
+  for (int code = 0; code < 16; ++code) {
+    dense.mutable_data<float>()[code] = 0.25F * static_cast<float>(code - 8);
+    dense.mutable_data<float>()[16 + code] = -3.0F * static_cast<float>(code - 8);
+  }
+  for (const bool symmetric : {true, false}) {
+    const Weight weight = round_to_nearest(dense, {}, {4, 16, symmetric}, one_thread());
+    EXPECT_EQ(relative_error(dense_of(weight), dense), 0);
+    EXPECT_EQ(weight.scale.values.float_at(2), 1);
+  }
+}
+
+TEST(ChooseGrids, FitsTheImportantColumn) {
+  const Tensor dense = random_normal(DType::kF32, {8, 32});
+  std::vector<float> importance(32, 1e-6F);
+  importance[5] = 1;
+  const Grids grids = choose_grids(dense, importance, {8, 32}, one_thread());
+  for (int64_t row = 0; row < 8; ++row) {
+    const float code = dense.float_at(32 * row + 5) / grids.scales.float_at(row);
+    EXPECT_NEAR(code, std::nearbyint(code), 0.1) << row;
   }
 }
 

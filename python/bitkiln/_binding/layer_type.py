@@ -16,6 +16,8 @@ from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._layout import ACTIVATIONS, Options
 
+_EXACTLY = 2  # of cuda::Expandable
+
 
 class _COptions(ctypes.Structure):
     _fields_ = (("activations", c_int32), ("batch_invariant", c_int32), ("reserved", c_int32 * 6))
@@ -49,6 +51,7 @@ _explain = function(
     "bitkiln_layer_type_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
 )
 _describe = function("bitkiln_private_layer_type_describe", c_int64, result=c_char_p)
+_expandability = function("bitkiln_private_layer_type_expandability", c_int64, result=c_int32)
 _warm = function(
     "bitkiln_private_layer_type_warm", c_int64, c_int32, c_char_p, c_int32, result=WarmCounts
 )
@@ -80,6 +83,15 @@ class LayerType:
         device_type = "cuda" if facts.device_type == DEVICE_TYPES["cuda"] else "cpu"
         sizes = facts.in_features, facts.out_features, facts.bytes, facts.expert_stride
         return LayerType(type_id, *sizes, device_type)
+
+    @functools.cached_property
+    def can_expand(self) -> bool:
+        """Whether the operator `expand` makes such a weight dense on its GPU."""
+        return bool(_expandability(self.id))
+
+    @functools.cached_property
+    def expands_exactly(self) -> bool:
+        return bool(_expandability(self.id) == _EXACTLY)
 
     def pack(self, weight: Weight) -> torch.Tensor:
         """The packed bytes, in host memory."""

@@ -63,6 +63,17 @@ def host_view(tensor: torch.Tensor, name: str) -> View:
     return view
 
 
+def strided_view(tensor: torch.Tensor) -> View:
+    """A view of the tensor where it is, for the library to read or write in place."""
+    if tensor.device.type not in DEVICE_TYPES:
+        raise Error(f"expected a tensor on a CPU or a GPU, not on {tensor.device}")
+    device = DEVICE_TYPES[tensor.device.type], tensor.device.index or 0
+    shape, strides = ((c_int64 * tensor.ndim)(*each) for each in (tensor.shape, tensor.stride()))
+    view = View(tensor.data_ptr(), *device, tensor.ndim, dtype_code(tensor.dtype), shape, strides)
+    view.owner = tensor
+    return view
+
+
 def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     try:
         return torch.empty(shape, dtype=dtype, device="cpu")

@@ -37,15 +37,9 @@ _save = function("bitkiln_weight_save", c_void_p, _Write, c_void_p)
 _load = function("bitkiln_weight_load", c_void_p, c_int64, result=c_void_p)
 _bias = function("bitkiln_private_weight_bias", c_void_p, result=View)
 _with_bias = function("bitkiln_private_weight_with_bias", c_void_p, POINTER(View), result=c_void_p)
-_gptq_config = function("bitkiln_private_gptq_config", c_int32, c_int64, c_int32, result=c_char_p)
 _write_module = function("bitkiln_private_write_module", c_void_p, c_char_p, c_char_p, _Visit)
 _integer_scheme = function("bitkiln_private_integer_scheme", c_void_p, result=c_char_p)
 _fingerprint = function("bitkiln_private_weight_fingerprint", c_void_p, result=c_uint64)
-
-
-def gptq_config(bits: int, group_size: int, symmetric: bool) -> dict[str, Any]:
-    """The quantization config for weights that from_float() makes with these settings."""
-    return dict(json.loads(_gptq_config(bits, group_size, bool(symmetric))))
 
 
 def _plain(value: Any) -> Any:

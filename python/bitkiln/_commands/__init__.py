@@ -17,7 +17,8 @@ import bitkiln
 _COMMANDS = {
     "generate": "generate text with a model",
     "inspect": "list a model's quantized layers, with their formats, sizes and kernels",
-    "quantize": "round a dense model to nearest, into a GPTQ checkpoint",
+    "quantize": "round a dense model, with or without calibration, into a GPTQ checkpoint",
+    "evaluate": "measure a model's perplexity, and how far it is from a reference",
     "dequantize": "turn a checkpoint of any format into a dense one",
     "warm": "compile a model's GPU kernels into the cache, with or without a GPU",
     "cache": "list, verify, prune or clear the cache",

@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,44 @@ def _check_free(output: Path, is_file: bool) -> None:
         raise Error(f"{output} exists already; remove it, or choose another name")
 
 
+def write_model(
+    source: Path | None, output: Path, fill: Callable[[Path], dict[str, Any]], is_file: bool = False
+) -> dict[str, Any]:
+    """Builds the model beside `output` and renames it, so it is there whole or not at all.
+
+    `fill` writes the weights and configs into a directory, and returns its part of the report. The
+    other files are those of `source`.
+    """
+    output = output.resolve()
+    _check_free(output, is_file)
+    companions = Companions.of(source, output) if source and not is_file else None
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        _exiting_when_terminated(),
+        tempfile.TemporaryDirectory(prefix=".bitkiln-partial-", dir=output.parent) as scratch,
+    ):
+        # A temporary directory is private, but one made inside it has the usual permissions.
+        staged = Path(scratch, "model")
+        staged.mkdir()
+        report = fill(staged)
+        size = sum(file.stat().st_size for file in staged.glob("*.safetensors"))
+        if companions is not None:
+            companions.copy_to(staged)
+        for path in (*staged.rglob("*"), staged):
+            flush(path)
+        _check_free(output, is_file)
+        (staged / "model.safetensors" if is_file else staged).rename(output)
+        flush(output.parent)
+    left_out = companions.left_out if companions else []
+    return {"output": str(output), "bytes": size, **report, "files_left_out": left_out}
+
+
+def write_configs(directory: Path, config: Any, quantization_config: Any) -> None:
+    for name, content in (("config.json", config), ("quantize_config.json", quantization_config)):
+        if content is not None:
+            (directory / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
 class Conversion:
     """A planned rewriting of a checkpoint."""
 
@@ -92,40 +130,17 @@ class Conversion:
         self._facts = json.loads(_describe(self._handle))
 
     def write(self, output: Path, activity: str, is_file: bool = False) -> dict[str, Any]:
-        """Builds the model beside `output` and renames it, so it is there whole or not at all."""
-        output = output.resolve()
-        _check_free(output, is_file)
+        facts = self._facts
+
+        def fill(staged: Path) -> dict[str, Any]:
+            self._write_weights(staged / "model.safetensors", activity)
+            write_configs(staged, facts["config"], facts["quantization_config"])
+            return {"layers": facts["converted"], "left_dense": facts["skipped"]}
+
         # A lone file without a config.json lies among files that are no model's.
-        is_a_model = self._source.is_dir() or self._facts["config"] is not None
-        has_companions = is_a_model and not is_file and not self._checkpoint._gguf_file
-        companions = Companions.of(self._source, output) if has_companions else None
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            _exiting_when_terminated(),
-            tempfile.TemporaryDirectory(prefix=".bitkiln-partial-", dir=output.parent) as scratch,
-        ):
-            # A temporary directory is private, but one made inside it has the usual permissions.
-            staged = Path(scratch, "model")
-            staged.mkdir()
-            weights = staged / "model.safetensors"
-            self._write_weights(weights, activity)
-            size = weights.stat().st_size
-            if not is_file:
-                self._write_configs(staged)
-            if companions is not None:
-                companions.copy_to(staged)
-            for path in (*staged.rglob("*"), staged):
-                flush(path)
-            _check_free(output, is_file)
-            (weights if is_file else staged).rename(output)
-            flush(output.parent)
-        return {
-            "output": str(output),
-            "bytes": size,
-            "layers": self._facts["converted"],
-            "left_dense": self._facts["skipped"],
-            "files_left_out": companions.left_out if companions else [],
-        }
+        is_a_model = self._source.is_dir() or facts["config"] is not None
+        has_companions = is_a_model and not self._checkpoint._gguf_file
+        return write_model(self._source if has_companions else None, output, fill, is_file)
 
     def _write_weights(self, path: Path, activity: str) -> None:
         from tqdm import tqdm
@@ -135,11 +150,3 @@ class Conversion:
             for index, size in enumerate(sizes):
                 _step(self._handle, path, index)
                 progress.update(size)
-
-    def _write_configs(self, directory: Path) -> None:
-        for name, content in (
-            ("config.json", self._facts["config"]),
-            ("quantize_config.json", self._facts["quantization_config"]),
-        ):
-            if content is not None:
-                (directory / name).write_text(json.dumps(content, indent=2) + "\n")

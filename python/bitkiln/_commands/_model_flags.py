@@ -1,12 +1,15 @@
 """The flags that say how a model is loaded."""
 
 import argparse
+import sys
 from typing import Any
+
+from bitkiln._commands import _rounding_flags
 
 DTYPES = ("float16", "bfloat16", "float32")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, calibrates: bool = False) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a directory, a GGUF file, or a name on the hub"
     )
@@ -18,16 +21,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-fuse", dest="fuse", action="store_false", help="run q, k, v, gate and up apart"
     )
-    group = parser.add_argument_group("rounding dense weights as they load")
-    group.add_argument("--bits", type=int, help="default: 4")
-    group.add_argument("--group-size", type=int, help="default: 128; -1 for whole rows")
+    group = _rounding_flags.add_arguments(parser, calibrates)
     group.add_argument("--quantize-lm-head", action="store_true", help="round the head too")
+
+
+def layer_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For from_pretrained."""
+    return {key: getattr(arguments, key) for key in ("activations", "batch_invariant", "fuse")}
+
+
+def quiet_progress() -> None:
+    """Keeps Transformers' progress bars out of a log."""
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
 
 
 def rounding(arguments: argparse.Namespace, is_dense: bool) -> dict[str, Any] | None:
     """from_pretrained's `quantize`."""
-    given = {"bits": arguments.bits, "group_size": arguments.group_size}
-    settings = {key: value for key, value in given.items() if value is not None}
+    settings = _rounding_flags.settings(arguments)
     if arguments.quantize_lm_head:
         settings["lm_head"] = True
     return settings if settings or is_dense else None

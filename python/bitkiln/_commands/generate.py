@@ -108,8 +108,7 @@ def run(arguments: argparse.Namespace) -> None:
     from bitkiln._tokenizer import read_tokenizer
     from bitkiln.integrations.transformers._entry import is_dense, read_config
 
-    if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()
+    _model_flags.quiet_progress()
     device = usable_device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     config = read_config(arguments.model, trust_remote_code=False)
     tokenizer = read_tokenizer(arguments.model)
@@ -120,9 +119,7 @@ def run(arguments: argparse.Namespace) -> None:
         _say(f"{arguments.model} is dense: rounding it to {arguments.bits or 4} bits as it loads")
     model = bitkiln.from_pretrained(
         arguments.model,
-        activations=arguments.activations,
-        batch_invariant=arguments.batch_invariant,
-        fuse=arguments.fuse,
+        **_model_flags.layer_options(arguments),
         quantize=_model_flags.rounding(arguments, model_is_dense),
         device_map=device,
         dtype=arguments.dtype or "auto",

@@ -1,5 +1,6 @@
 import argparse
 import functools
+import itertools
 import json
 import re
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
@@ -10,6 +11,10 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, add_json_flag, positive_integer, print_report
 
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_NUMBER = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")  # of a block or an expert
+_MOST_RANGES = 4
+
+_Line = tuple[str, int, int]  # a label, how many layers it stands for, and their kind
 
 _inspect = function(
     "bitkiln_private_checkpoint_inspect", c_void_p, c_int32, c_int64, result=c_char_p
@@ -24,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rows", type=positive_integer, default=1, metavar="M", help="of the input. Default: 1"
     )
+    parser.add_argument("--all", action="store_true", help="give every layer a line of its own")
     add_json_flag(parser)
 
 
@@ -36,7 +42,33 @@ def _in_numeric_order(name: str) -> str:
     return ".".join(map(_with_padded_numbers, name.split(".")))
 
 
-def _table(names: list[str], kind_of: dict[str, int], kinds: list[dict[str, Any]]) -> list[str]:
+def _ranges(numbers: tuple[str, ...]) -> str:
+    """Such as "{0-2,7}"."""
+    distinct = list(dict.fromkeys(sorted(numbers, key=_with_padded_numbers)))
+    if len(distinct) == 1:
+        return distinct[0]
+    steps = itertools.groupby(enumerate(distinct), lambda pair: int(pair[1]) - pair[0])
+    runs = [[number for _, number in run] for _, run in steps]
+    shown = [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    shown[_MOST_RANGES - 1 : -1] = ["…"] if len(shown) > _MOST_RANGES else []
+    return "{" + ",".join(shown) + "}"
+
+
+def _grouped(names: list[str], kind_of: dict[str, int]) -> list[_Line]:
+    """A line for all the layers of one kind whose names differ only in their numbers."""
+    groups: dict[tuple[tuple[str, ...], int], list[list[str]]] = {}
+    for name in names:
+        pieces = _NUMBER.split(name)
+        groups.setdefault((tuple(pieces[::2]), kind_of[name]), []).append(pieces[1::2])
+    lines = []
+    for (words, kind), members in groups.items():
+        ranges = [*map(_ranges, zip(*members, strict=True)), ""]
+        label = "".join(word + numbers for word, numbers in zip(words, ranges, strict=True))
+        lines.append((label, len(members), kind))
+    return lines
+
+
+def _table(lines: list[_Line], kinds: list[dict[str, Any]]) -> list[str]:
     """A model may have tens of thousands of layers, so each kind is laid out only once."""
     rows = [
         (
@@ -55,9 +87,9 @@ def _table(names: list[str], kind_of: dict[str, int], kinds: list[dict[str, Any]
     line = "".join(f"  {{:{side}{width}}}" for side, width in zip("<>>>>><", widths, strict=True))
     *cells, heading = (line.format(*row).rstrip() for row in rows)
     # A checkpoint's text must not drive the terminal.
-    shown = ["layer", *(name if name.isprintable() else ascii(name) for name in names)]
+    shown = ["layer", *(name if name.isprintable() else ascii(name) for name, _, _ in lines)]
     width = max(map(len, shown))
-    ends = [heading, *(cells[kind_of[name]] for name in names)]
+    ends = [f"  count{heading}", *(f"  {count:5}{cells[kind]}" for _, count, kind in lines)]
     return [name.ljust(width) + end for name, end in zip(shown, ends, strict=True)]
 
 
@@ -83,5 +115,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         report["layers"] = [{"name": name, **kinds[kind_of[name]]} for name in names]
     elif names:
-        lines = _table(names, kind_of, kinds) + lines
+        each = [(name, 1, kind_of[name]) for name in names]
+        lines = _table(each if arguments.all else _grouped(names, kind_of), kinds) + lines
     print_report(arguments, report, "\n".join(lines))

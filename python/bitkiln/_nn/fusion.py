@@ -53,6 +53,9 @@ class Group:
     def multiply(self, x: torch.Tensor) -> list[torch.Tensor]:
         """Every part's output, as views of one product."""
         whole = self.parts[0]._multiply(x, self.bias())
+        if whole.requires_grad:
+            # Its gradient is one concatenation. Unlike split(), it lets a share change in place.
+            return list(whole.unsafe_split_with_sizes(self.sizes, -1))
         return [whole.narrow(-1, self.first_output(i), n) for i, n in enumerate(self.sizes)]
 
 
@@ -87,6 +90,10 @@ class FusedPart(Linear):
     def _unpack(self) -> Weight:
         first = self._group.first_output(self._index)
         return self._whole().shard(0, first, first + self.out_features)
+
+    def _expanded(self, dtype: torch.dtype) -> torch.Tensor | None:
+        whole, first = Linear._expanded(self._holder, dtype), self._group.first_output(self._index)
+        return None if whole is None else whole[first : first + self.out_features].clone()
 
     def _packing(
         self, weights: Iterable[Weight], device_type: str, storage: torch.device

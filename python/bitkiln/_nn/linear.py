@@ -15,6 +15,7 @@ from bitkiln._binding.views import DeviceLike, usable_device
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Options
+from bitkiln._nn.gradients import expand
 from bitkiln._nn.operators import differentiable_linear, is_traced, linear_untraced, traced_linear
 from bitkiln._nn.packed import WAS_READ, PackedModule
 from bitkiln._nn.placeholder import WeightPlaceholder
@@ -59,7 +60,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         activations: str = "exact",
         batch_invariant: bool = False,
     ) -> Linear:
-        """Rounds a dense [N, K] weight to the nearest codes, for the device that it is on."""
+        """Rounds a dense [N, K] weight on the best grids, for the device that it is on."""
         options = Options(activations, batch_invariant)
         rounded = Weight.from_float(weight, bias, bits, group_size, symmetric)
         return Linear._of(rounded, usable_device(weight.device), options, "layer", weight.dtype)
@@ -115,7 +116,8 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The exact dense [N, K] weight, transforms included, on the layer's device."""
         with naming(self._name):
-            return self._unpack().dequantize(dtype).to(self._device)
+            dense = self._expanded(dtype)
+            return self._unpack().dequantize(dtype).to(self._device) if dense is None else dense
 
     def explain(self, m: int, dtype: torch.dtype | None = None) -> str:
         """Which kernel runs for `m` rows."""
@@ -129,6 +131,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         return WeightPlaceholder((self.out_features, self.in_features), self._dtype, self._device)
+
+    # By this attribute PEFT knows a layer whose dense weight, which DoRA needs, is dequantize()'s.
+    W_q = weight
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._type.describe()}"
@@ -154,6 +159,14 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
 
     def _unpack(self) -> Weight:
         return self._type.unpack(self._packed)
+
+    def _expanded(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """All that the packed tensor holds, if its GPU can make that dense exactly."""
+        packed, is_float = self._packed, dtype in (torch.float32, torch.float16, torch.bfloat16)
+        if not (packed.is_cuda and is_float and self._type.expands_exactly):
+            return None
+        dense: torch.Tensor = expand(packed, packed.new_empty(0, dtype=dtype), self._type.id)
+        return dense
 
     def _state_keys(self) -> list[str]:
         return ["quantized_weight"]

@@ -8,10 +8,8 @@ import torch
 from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.native import operators_library
 from bitkiln._errors import Error
+from bitkiln._nn import gradients
 from bitkiln._nn.function_transforms import Map, backward_map, is_transforming, linear_map
-
-# Rows of the identity that one step of a GPU's backward pass multiplies.
-_IDENTITY_ROWS = 2048
 
 operators_library()
 
@@ -37,24 +35,9 @@ def _linear_shape(
     return x.new_empty((*x.shape[:-1], facts.out_features))
 
 
-@torch.library.custom_op("bitkiln::input_gradient", mutates_args=())
-def input_gradient(gradient: torch.Tensor, packed: torch.Tensor, layer_type: int) -> torch.Tensor:
-    """gradient @ weight. Any rounding of the activations counts as the identity."""
-    facts = LayerType.with_id(layer_type)
-    width = facts.in_features
-    if packed.is_cpu:
-        # In float32, since most CPUs multiply narrower types far more slowly.
-        dense = facts.unpack(packed).dequantize(torch.float32)
-        with torch.autocast("cpu", enabled=False):
-            return (gradient.float() @ dense).to(gradient.dtype).contiguous()
-    # The layer turns rows of the identity into columns of its weight, without leaving the GPU.
-    result = gradient.new_empty((*gradient.shape[:-1], width))
-    for start in range(0, width, _IDENTITY_ROWS):
-        stop = min(start + _IDENTITY_ROWS, width)
-        identity = gradient.new_zeros((stop - start, width))
-        identity.diagonal(start).fill_(1)
-        result[..., start:stop] = gradient @ linear(identity, packed, None, layer_type, False).T
-    return result
+input_gradient = torch.library.custom_op(
+    "bitkiln::input_gradient", gradients.input_gradient, mutates_args=()
+)
 
 
 @input_gradient.register_fake
@@ -71,6 +54,19 @@ def _linear_maps(layer_type: int) -> tuple[Map, Map]:
     return (
         lambda x, packed: linear(x, packed.to(x.device), None, layer_type, False),
         lambda gradient, packed: input_gradient(gradient, packed.to(gradient.device), layer_type),
+    )
+
+
+def _is_plain_backward(gradient: torch.Tensor) -> bool:
+    """Whether nothing records or traces it, so that the host is spared an operator in Python."""
+    return not (
+        is_traced()
+        or type(gradient) is not torch.Tensor
+        or torch.is_grad_enabled()
+        or is_transforming()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._functorch.is_legacy_batchedtensor(gradient)
+        or gradient.is_meta
     )
 
 
@@ -96,8 +92,13 @@ class _DifferentiableLinear(torch.autograd.Function):
         for_x = for_bias = None
         if ctx.needs_input_grad[0]:
             (packed,) = ctx.saved_tensors
-            apply, transpose = _linear_maps(ctx.layer_type)
-            for_x = backward_map(transpose, apply, gradient, packed)
+            if _is_plain_backward(gradient):
+                for_x = gradients.input_gradient(
+                    gradient, packed.to(gradient.device), ctx.layer_type
+                )
+            else:
+                apply, transpose = _linear_maps(ctx.layer_type)
+                for_x = backward_map(transpose, apply, gradient, packed)
         if ctx.needs_input_grad[2]:
             for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
         return for_x, None, for_bias, None, None
@@ -115,17 +116,9 @@ def _experts_shape(
     return x.new_empty((*ids.shape, LayerType.with_id(int(layer_type)).out_features))
 
 
-@torch.library.custom_op("bitkiln::experts_input_gradient", mutates_args=())
-def _routed_gradient(
-    gradient: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor, layer_type: int
-) -> torch.Tensor:
-    """[M, top_k, N] -> [M, top_k, K]."""
-    facts = LayerType.with_id(layer_type)
-    result = gradient.new_zeros((*ids.shape, facts.in_features))
-    for expert in ids[ids >= 0].unique().tolist():
-        routed, weight = ids == expert, packed[expert, : facts.nbytes].to(gradient.device)
-        result[routed] = input_gradient(gradient[routed], weight, layer_type)
-    return result
+_routed_gradient = torch.library.custom_op(
+    "bitkiln::experts_input_gradient", gradients.experts_input_gradient, mutates_args=()
+)
 
 
 @_routed_gradient.register_fake

@@ -49,6 +49,8 @@ class CudaBackend final : public Backend {
     }
   }
 
+  const PackedMatrix& matrix() const { return matrix_; }
+
   int64_t matrix_bytes() const override { return matrix_.bytes(); }
 
   void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const override {
@@ -140,6 +142,10 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+const PackedMatrix& matrix_of(const Backend& backend) {
+  return static_cast<const CudaBackend&>(backend).matrix();
+}
 
 bool kernels_overlap_on(int index) {
   return kernels_may_overlap() && !portable_is_forced() && device(index).has_tma();

@@ -21,6 +21,9 @@ std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const LayerOpt
 class PackedMatrix;
 std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMatrix& matrix);
 
+// The layout of a backend that make_backend() made.
+const PackedMatrix& matrix_of(const Backend& backend);
+
 // Whether a backend's kernels start before the previous ones end.
 bool kernels_overlap_on(int index);
 

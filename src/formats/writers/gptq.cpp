@@ -1,5 +1,6 @@
 #include "formats/writers/gptq.hpp"
 
+#include <algorithm>
 #include <cctype>
 
 #include "base/arithmetic.hpp"
@@ -56,6 +57,14 @@ Tensor stored_zero_points(const Weight& weight, bool minus_one, const Threads& t
   return transposed(table, threads);
 }
 
+Json settings_of(const RoundingScheme& scheme) {
+  Json settings = Json::object();
+  settings.add("bits", Json::number(scheme.bits));
+  settings.add("group_size", Json::number(scheme.group_size));
+  settings.add("sym", Json::boolean(scheme.symmetric));
+  return settings;
+}
+
 }  // namespace
 
 bool fills_gptq_words(int64_t in_features, int64_t out_features, int bits) {
@@ -63,25 +72,31 @@ bool fills_gptq_words(int64_t in_features, int64_t out_features, int bits) {
   return in_features % run == 0 && out_features % run == 0;
 }
 
-std::string_view gptq_format_for(const RoundingScheme& scheme) {
-  if (scheme.bits >= 5 && scheme.bits <= 7) return "gptq_p";
+std::string_view gptq_format_for(const RoundingScheme& usual, const LayerSchemes& layers) {
+  const auto any = [&](bool (*has)(const RoundingScheme&)) {
+    return has(usual) || std::ranges::any_of(layers, has, &LayerSchemes::value_type::second);
+  };
+  if (any([](const RoundingScheme& s) { return s.bits >= 5 && s.bits <= 7; })) return "gptq_p";
   // Readers of the older format disagree on a zero point of 0, and on every one at 3 bits.
-  return scheme.symmetric && scheme.bits != 3 ? "gptq" : "gptq_v2";
+  return any([](const RoundingScheme& s) { return !s.symmetric || s.bits == 3; }) ? "gptq_v2"
+                                                                                  : "gptq";
 }
 
-Json gptq_config(const RoundingScheme& scheme, const std::vector<std::string>& dense_modules) {
+Json gptq_config(const RoundingScheme& usual, const LayerSchemes& layers,
+                 const std::vector<std::string>& dense_modules) {
   Json config = Json::object();
   config.add("quant_method", Json::string("gptq"));
-  config.add("checkpoint_format", Json::string(std::string(gptq_format_for(scheme))));
-  config.add("bits", Json::number(scheme.bits));
-  config.add("group_size", Json::number(scheme.group_size));
-  config.add("sym", Json::boolean(scheme.symmetric));
+  config.add("checkpoint_format", Json::string(std::string(gptq_format_for(usual, layers))));
+  for (const Json& setting : settings_of(usual).items) config.add(setting.key, setting);
   config.add("desc_act", Json::boolean(false));
   config.add("lm_head", Json::boolean(false));
   config.add("pack_dtype", Json::string("int32"));
   Json rules = Json::object();
   for (const std::string& module : dense_modules)
     rules.add("-:" + pattern_for(module), Json::object());
+  for (const auto& [module, scheme] : layers) {
+    if (scheme != usual) rules.add("+:" + pattern_for(module), settings_of(scheme));
+  }
   if (!rules.items.empty()) config.add("dynamic", rules);
   return config;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,11 +16,16 @@ namespace bitkiln {
 // Whether both sizes fill whole words, as other libraries need.
 bool fills_gptq_words(int64_t in_features, int64_t out_features, int bits);
 
-// "gptq", "gptq_v2" or "gptq_p": the first that every library reads alike.
-std::string_view gptq_format_for(const RoundingScheme& scheme);
+// By the name of a module.
+using LayerSchemes = std::map<std::string, RoundingScheme, std::less<>>;
 
-// The quantization_config of such a checkpoint, with rules that leave `dense_modules` alone.
-Json gptq_config(const RoundingScheme& scheme, const std::vector<std::string>& dense_modules);
+// "gptq", "gptq_v2" or "gptq_p": the first that every library reads alike for all these schemes.
+std::string_view gptq_format_for(const RoundingScheme& usual, const LayerSchemes& layers = {});
+
+// The quantization_config of such a checkpoint. It has a rule for each of `layers` whose scheme is
+// not the usual one, and rules that leave `dense_modules` alone.
+Json gptq_config(const RoundingScheme& usual, const LayerSchemes& layers = {},
+                 const std::vector<std::string>& dense_modules = {});
 
 // The outlines of qweight, qzeros, scales and g_idx.
 TensorMap gptq_outlines(int64_t in_features, int64_t out_features, int bits, int64_t groups,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import bitkiln
 from bitkiln._commands import _files, main
-from layers import exl3, fp8, relative_error
+from layers import exl3, fp8, gptq
 from models import (
     assert_same_logits,
     load_dense,
@@ -47,10 +47,24 @@ def test_inspect_reports_each_layer(tmp_path, capsys):
         assert layer["out_features"] == packed.out_features
         assert layer["bytes"] == sum(tensor.nbytes for tensor in stored)
         assert layer["kernel"] in packed.explain(1, torch.bfloat16)
-    assert run("inspect", quantized) == 0
+    assert run("inspect", quantized, "--all") == 0
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == len(layers) + 2
     assert lines[-1].startswith(f"{len(layers)} quantized layers")
+
+
+def test_inspect_groups_equal_layers(tmp_path, capsys):
+    def make(name, k, n):
+        return gptq(k, n) if "1.mlp.experts.2" not in name and "experts" in name else None
+
+    quantized, _ = write_pair(tmp_path, "qwen3_moe", make, num_hidden_layers=3)
+    capsys.readouterr()
+    assert run("inspect", quantized) == 0
+    lines = capsys.readouterr().out.splitlines()[1:-1]
+    assert [line.split()[:2] for line in lines] == [
+        [f"model.layers.{{0-2}}.mlp.experts.{{0-3}}.{role}_proj", "11"]
+        for role in ("down", "gate", "up")
+    ]
 
 
 def test_the_commands_import_no_torch(tmp_path):
@@ -86,7 +100,7 @@ def test_dequantize_writes_one_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "limit"), [([], 0.08), (["--bits", 6, "--asymmetric", "--group-size", 32], 0.02)]
+    ("flags", "limit"), [([], 0.108), (["--bits", 6, "--asymmetric", "--group-size", 32], 0.019)]
 )
 def test_quantize_writes_a_model_that_loads(tmp_path, device, flags, limit):
     dense, small, again = write_dense(tmp_path / "dense"), tmp_path / "small", tmp_path / "again"
@@ -95,7 +109,8 @@ def test_quantize_writes_a_model_that_loads(tmp_path, device, flags, limit):
     before, after = read_tensors(dense), read_tensors(again)
     assert before.keys() == after.keys()
     for name in before:
-        error = relative_error(after[name], before[name])
+        # Grids that just span each group would give 0.11 and 0.0193.
+        error = (after[name] - before[name]).norm() / before[name].norm()
         assert 0 < error < limit if name.endswith("_proj.weight") else error == 0
     model = bitkiln.from_pretrained(small, **placement(device))
     assert_same_logits(model, load_dense(again, device))

@@ -23,6 +23,7 @@ class Listed:
     host: Callable[[], str] = _hosts.any_gpu
     python_part: str = ""  # the module of this package that defines some of the operators
     prebuilt_variable: str = ""  # names a library that GPTQModel will load whatever is defined
+    defined_in: str = ""  # the module of GPTQModel that has it, if its registry does not
 
     @property
     def namespace(self) -> str:
@@ -40,11 +41,15 @@ class Listed:
         if self.host is not _hosts.any_host and not _hosts.bitkiln_runs_on_every_gpu():
             return False
         # Importing GPTQModel only to ask would take seconds.
-        return "gptqmodel" not in sys.modules or (
-            set(self.original().required_ops) <= set(self.operators)
-        )
+        if "gptqmodel" not in sys.modules:
+            return True
+        if self.defined_in and importlib.util.find_spec(self.defined_in) is None:
+            return True  # this release is older than the extension
+        return set(self.original().required_ops) <= set(self.operators)
 
     def original(self) -> Any:
+        if self.defined_in:
+            return importlib.import_module(self.defined_in)._EXTENSION
         return importlib.import_module("gptqmodel.extension")._extension_for_name(self.name)
 
     def extension(self) -> Extension:
@@ -148,6 +153,12 @@ _LISTED = (
         "hadamard",
         " ".join(f"fast_hadamard_transform{each}" for each in ("", "_12N", "_20N", "_28N", "_40N")),
         ("fast_hadamard_transform",),
+    ),
+    Listed(
+        "gptq_block",
+        "block_update",
+        python_part="_gptq_block",
+        defined_in="gptqmodel.quantization.gptq_cuda",
     ),
 )
 CATALOG = {listed.name: listed for listed in _LISTED}

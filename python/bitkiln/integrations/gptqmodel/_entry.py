@@ -1,7 +1,6 @@
 import importlib
 import importlib.util
 
-from bitkiln import extensions
 from bitkiln._errors import Error
 from bitkiln.integrations.gptqmodel._builds import take_over_builds
 from bitkiln.integrations.gptqmodel._catalog import CATALOG
@@ -14,6 +13,6 @@ def enable() -> None:
     selection = importlib.import_module(f"{__package__}._selection")
     for listed in CATALOG.values():
         if listed.can_stand_in() and listed.is_supported():
-            extensions.namespace(listed.name)
+            listed.extension().namespace_object()
     take_over_builds()
     selection.choose_our_layers_first()

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._gguf import open_gguf
 from bitkiln._layout import Options
-from bitkiln.integrations.transformers import _model_files
+from bitkiln.integrations.transformers import _adapter_files, _model_files
 from bitkiln.integrations.transformers._classes import model_class
 from bitkiln.integrations.transformers._parallel import join_ranks
 from bitkiln.integrations.transformers._quantizer import RequestConfig, uses_gpu
@@ -34,8 +35,8 @@ def from_pretrained(
     """Loads a model of Transformers, from the hub, a directory or a GGUF file, with packed layers.
 
     `quantize` rounds a dense model's weights as they load: dict(bits=4, group_size=128,
-    symmetric=True, lm_head=False). `fuse` runs q, k and v, and gate and up, as one layer each.
-    Other keywords are Transformers' own.
+    symmetric=True, lm_head=False, skip=[], overrides={}, calibration=None). `fuse` runs q, k and v,
+    and gate and up, as one layer each. Other keywords are Transformers' own.
     """
     if keywords.get("quantization_config") is not None:
         raise Error(
@@ -44,13 +45,22 @@ def from_pretrained(
     rank, ranks = join_ranks(keywords)
     rounding = None if quantize is None else Rounding.parse(quantize)
     request = Request(Options(activations, batch_invariant), fuse, rounding, rank, ranks)
-    name = os.fspath(name_or_path)
+    if ranks > 1 and rounding is not None and rounding.calibration is not None:
+        raise Error("calibration needs whole layers: run `bitkiln quantize`, and load its result")
+    return _load_named(os.fspath(name_or_path), request, keywords, may_be_adapter=True)
+
+
+def _load_named(name: str, request: Request, keywords: dict[str, Any], may_be_adapter: bool) -> Any:
     hub = _model_files.hub_keywords(keywords)
     try:
         if (gguf := open_gguf(name, keywords.pop("gguf_file", None), **hub)) is not None:
             return _load_gguf(gguf, request, keywords)
         _model_files.check_files(name, keywords)
+        if may_be_adapter and (base := _adapter_files.base_of(name, hub)) is not None:
+            return _load_adapted(name, base, request, keywords)
         _model_files.check_index(Path(name, hub.get("subfolder", "")), keywords.get("variant"))
+        if (rounding := request.rounding) is not None:
+            request = dataclasses.replace(request, rounding=rounding.with_tokenizer(name, **hub))
         with _model_files.readable(name, hub) as stand_in:
             if stand_in is None:
                 return _load(name, RequestConfig(request), keywords)
@@ -64,6 +74,14 @@ def from_pretrained(
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = name
     return loaded
+
+
+def _load_adapted(name: str, base: str, request: Request, keywords: dict[str, Any]) -> Any:
+    if request.ranks > 1 or keywords.get("output_loading_info"):
+        raise Error(f"{name} is an adapter, which takes neither tp_plan nor output_loading_info")
+    others = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
+    model = _load_named(base, request, others, may_be_adapter=False)
+    return _adapter_files.with_adapter(model, name, _model_files.hub_keywords(keywords))
 
 
 def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
 from bitkiln.integrations.transformers._known_modules import experts_kind, linear_shape
-from bitkiln.integrations.transformers._request import Rounding
+from bitkiln.integrations.transformers._request import Scheme
 from bitkiln.integrations.transformers._routes import Entry, Route, Router
 from bitkiln.integrations.transformers._sources import EXPERT, Source, read_joined
 from bitkiln.integrations.transformers._tracing import Piece, Trace
@@ -24,8 +24,8 @@ Sources = dict[str, list[Source]]  # by the parameter that they stand for
 
 
 class Matcher:
-    def __init__(self, model: Any, checkpoint: Checkpoint, rounding: Rounding | None) -> None:
-        self._model, self._checkpoint, self._rounding = model, checkpoint, rounding
+    def __init__(self, model: Any, checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> None:
+        self._model, self._checkpoint, self._schemes = model, checkpoint, schemes
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         kinds = ((name, experts_kind(module)) for name, module in self.modules.items())
         self.stacks = {name: kind for name, kind in kinds if kind is not None}
@@ -93,7 +93,7 @@ class Matcher:
     def _source(
         self, name: str, entry: Entry, module: str, shape: tuple[int, int], has_bias: bool
     ) -> Source:
-        return Source(name, module, shape, has_bias, self._rounding if entry.is_rounded else None)
+        return Source(name, module, shape, has_bias, self._schemes.get(module))
 
     def _traced(self, route: Route) -> Sources | None:
         entry_of = {module: entry for entry in route.entries for module in entry.modules}
@@ -144,7 +144,7 @@ class Matcher:
     def _can_be_cut_and_joined(self, parts: list[Source]) -> bool:
         """Not if a transform mixes outputs across a cut, or the parts' inputs differ in order."""
         is_whole = len(parts) == 1 and parts[0].rows is None
-        if is_whole or all(part.rounding is not None for part in parts):
+        if is_whole or all(p.rounding and p.rounding == parts[0].rounding for p in parts):
             return True
         try:
             read_joined(parts, self._checkpoint, without_codes=True)

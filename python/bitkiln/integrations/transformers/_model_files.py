@@ -30,7 +30,7 @@ _HUB_KEYWORDS = (
     "token",
 )
 
-_check_config = function("bitkiln_private_check_config", c_char_p)
+check_config = function("bitkiln_private_check_config", c_char_p)
 
 
 def hub_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def check_files(name: str, keywords: Mapping[str, Any]) -> None:
     directory = Path(name, keywords.get("subfolder") or "")
     for file in _MODEL_CONFIGS:
         if (directory / file).is_file():
-            _check_config(directory / file)
+            check_config(directory / file)
 
 
 def check_index(directory: Path, variant: str | None) -> None:

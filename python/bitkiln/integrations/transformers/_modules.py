@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bitkiln._nn.experts import Experts
+from bitkiln.integrations.transformers._expert_adapters import StackParameter, Update
 from bitkiln.integrations.transformers._known_modules import ExpertsKind
 
 
@@ -52,6 +53,32 @@ class PackedExperts(nn.Module):
             delattr(original, name)
         vars(self)["activation"] = original
         self._modules.update(original._modules)
+        self._add_stack_parameters()
+
+    def _add_stack_parameters(self) -> None:
+        kind, down = ExpertsKind.of_settings(self.activation), self.down
+        self._kind = kind
+        # PEFT lays out an adapter by this attribute, as it would for the original.
+        self.is_transposed = getattr(self.activation, "is_transposed", False)
+        stacks: Any = self.inner
+        inner = sum(stack.out_features for stack in stacks), down.out_features
+        for name, shape in ((kind.inner, inner), ("down_proj", (inner[1], down.in_features))):
+            sizes = self.num_experts, *(shape[::-1] if kind.is_transposed else shape)
+            self._parameters[name] = StackParameter.of(sizes, down._dtype, down._device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_kind" not in state:  # an earlier release pickled it
+            self._add_stack_parameters()
+
+    # A state has the packed weights, and nothing for the parameters that stand for them.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        pass
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        own = {prefix + name: parameter for name, parameter in self._parameters.items()}
+        super()._load_from_state_dict(own | state_dict, prefix, *others)
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -64,14 +91,16 @@ class PackedExperts(nn.Module):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         original = self.activation
-        inner = self._in_original_order([stack(hidden_states, top_k_index) for stack in self.inner])
+        inner = self._first_product(hidden_states, top_k_index)
         inner = original._apply_gate(inner) if original.has_gate else original.act_fn(inner)
-        if not getattr(original, "has_post_expert_norm", False):
+        has_norm = getattr(original, "has_post_expert_norm", False)
+        if not has_norm and not self._updates_of("down_proj"):
             y: torch.Tensor = self.down(inner, top_k_index, top_k_weights)
             return y
-        each = self.down(inner, top_k_index).flatten(0, 1)
-        y = original._apply_post_expert_norm(each, top_k_index.flatten())
-        y = y.unflatten(0, top_k_index.shape)
+        y = self._adapted("down_proj", self.down(inner, top_k_index), inner, top_k_index)
+        if has_norm:
+            y = original._apply_post_expert_norm(y.flatten(0, 1), top_k_index.flatten())
+            y = y.unflatten(0, top_k_index.shape)
         total: torch.Tensor = (y * top_k_weights.float().unsqueeze(-1)).sum(1)
         return total.to(hidden_states.dtype)
 
@@ -100,6 +129,21 @@ class PackedExperts(nn.Module):
             setattr(original, name, nn.Parameter(value.to(self.down._device, dtype).contiguous()))
         return original.train(self.training)
 
+    def _first_product(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        y = self._in_original_order([stack(x, ids) for stack in self.inner])
+        return self._adapted(self._kind.inner, y, x, ids)
+
+    def _updates_of(self, name: str) -> tuple[Update, ...]:
+        """An adapter parametrizes the module for the length of a call."""
+        return () if name in self._parameters else getattr(self, name).updates
+
+    def _adapted(
+        self, name: str, y: torch.Tensor, x: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        for update in self._updates_of(name):
+            y = y + update.times(x, ids, self._kind.is_transposed).to(y.dtype)
+        return y
+
     def _in_original_order(self, outputs: list[torch.Tensor]) -> torch.Tensor:
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         return joined.unflatten(-1, (2, -1)).mT.flatten(-2) if self._interleaves else joined
@@ -113,6 +157,6 @@ class PackedSortedExperts(PackedExperts):
         ids = torch.arange(len(rows), device=rows.device) // max(1, len(rows) // self.num_experts)
         # The copies for experts that were not chosen are zero, and give zero without a product.
         ids = ids.where(rows.any(-1), -1).unsqueeze(-1)
-        gate, up = self._in_original_order([stack(rows, ids) for stack in self.inner]).chunk(2, -1)
-        y: torch.Tensor = self.down(up * self.activation.act_fn(gate), ids)
-        return y.squeeze(1)
+        gate, up = self._first_product(rows, ids).chunk(2, -1)
+        inner = up * self.activation.act_fn(gate)
+        return self._adapted("down_proj", self.down(inner, ids), inner, ids).squeeze(1)

@@ -16,11 +16,13 @@ from bitkiln.integrations.transformers import _accounting
 from bitkiln.integrations.transformers._dense import DenseRoute
 from bitkiln.integrations.transformers._known_modules import linear_shape
 from bitkiln.integrations.transformers._matching import Matcher, Sources
-from bitkiln.integrations.transformers._request import Rounding
+from bitkiln.integrations.transformers._request import Rounding, Scheme
 from bitkiln.integrations.transformers._routes import Route, Router, list_entries
 from bitkiln.integrations.transformers._sources import Source
 from bitkiln.integrations.transformers._ties import Ties
 from bitkiln.integrations.transformers._weight_readers import layers_with_read_weights
+from bitkiln.integrations.transformers.rounding._choice import Choice
+from bitkiln.integrations.transformers.rounding._planning import RoundingPlan
 
 # By quant_method, the formats that save_pretrained cannot write.
 UNWRITTEN_FORMATS = {"gguf": "GGUF", "mlx": "MLX's format"}
@@ -33,6 +35,7 @@ class Plan:
     left_dense: list[str]  # parameters that were to be rounded, but cannot be packed
     ordinary: list[Route]  # dense tensors, which Transformers loads
     unused: list[str]  # stored tensors that cannot change the result
+    choice: Choice  # of the layers that are rounded
 
 
 def make_plan(
@@ -43,14 +46,11 @@ def make_plan(
     dtype: torch.dtype,
 ) -> Plan:
     """Reads no codes; `model` is on the meta device."""
-    if rounding is not None and checkpoint.modules and not rounding.lm_head:
-        raise Error("the checkpoint is quantized already; quantize= can only add lm_head=True")
-    rounds_blocks = rounding is not None and not checkpoint.modules
-    rounded = checkpoint._layers_to_round(rounding.bits) if rounding and rounds_blocks else []
-    router, matcher = Router(model, conversions), Matcher(model, checkpoint, rounding)
+    rounded = RoundingPlan(model, conversions, checkpoint, rounding)
+    router, matcher = Router(model, conversions), Matcher(model, checkpoint, rounded.matrices)
     routes: dict[str, Route] = {}
     strays: list[Route] = []
-    for entry in list_entries(checkpoint, rounded):
+    for entry in list_entries(checkpoint, rounded.matrices):
         route = matcher.route(entry, router)
         if route.key not in router.state:
             strays.append(route)
@@ -65,11 +65,12 @@ def make_plan(
     kept = _modules_to_keep(model, matcher, dtype)
     ties = Ties(model, matcher.modules, routes.keys(), kept)
     packed = _packed_routes(matcher, wanted, kept | ties.kept, checkpoint)
+    packed |= {name: s for name, s in rounded.stacked.items() if name not in kept | ties.kept}
     sources = [s for found in packed.values() for parts in found.values() for s in parts]
     sources += ties.copies_of(packed)
     sources += _head_of_quantized_embedding(model, matcher, routes, checkpoint)
-    if rounding is not None and rounding.lm_head:
-        sources += _rounded_head(model, matcher, routes, rounding, sources)
+    if rounded.head is not None:
+        sources += _rounded_head(model, *rounded.head, routes, sources)
 
     refused = [route for key, route in wanted.items() if key not in packed]
     dense = [
@@ -83,9 +84,10 @@ def make_plan(
         if any(entry.is_quantized for entry in route.entries)
     ]
     left_dense = [route.key for route in refused if any(e.is_rounded for e in route.entries)]
-    if rounds_blocks:
+    if rounding is not None and not checkpoint.modules:
         taken = {key for found in packed.values() for key in found}
         taken |= model.all_tied_weights_keys.keys()
+        taken |= {key for key, route in routes.items() if rounded.is_skipped(route)}
         stacked = (
             f"{n}.{leaf}" for n, k in matcher.stacks.items() for leaf in (k.inner, "down_proj")
         )
@@ -103,7 +105,7 @@ def make_plan(
     _accounting.check_ordinary(checkpoint, ordinary, router.state, replaced)
     strays = [route for route in strays if route.entries[0].key not in used]
     unused = _accounting.check_unused(model, checkpoint, strays)
-    return Plan(sources, dense, left_dense, ordinary, unused)
+    return Plan(sources, dense, left_dense, ordinary, unused, rounded.choice)
 
 
 def _modules_to_keep(model: Any, matcher: Matcher, dtype: torch.dtype) -> set[str]:
@@ -160,16 +162,9 @@ def _head_of_quantized_embedding(
 
 
 def _rounded_head(
-    model: Any,
-    matcher: Matcher,
-    routes: dict[str, Route],
-    rounding: Rounding,
-    sources: list[Source],
+    model: Any, name: str, scheme: Scheme, routes: dict[str, Route], sources: list[Source]
 ) -> list[Source]:
-    head = model.get_output_embeddings()
-    name = next((name for name, module in matcher.modules.items() if module is head), None)
-    if name is None:
-        raise Error(f"lm_head=True, but {type(model).__name__} has no output embeddings")
+    head = model.get_submodule(name)
     key, ties = f"{name}.weight", model.all_tied_weights_keys
     if any(source.name == name for source in sources):
         return []
@@ -182,4 +177,4 @@ def _rounded_head(
     if route is None or route.converter is not None or route.entries[0].is_quantized:
         raise FormatError(f"the checkpoint has no dense weight for {name}")
     stored = route.entries[0].key.removesuffix(".weight")
-    return [Source(name, stored, shape, head.bias is not None, rounding, is_tied=key not in routes)]
+    return [Source(name, stored, shape, head.bias is not None, scheme, is_tied=key not in routes)]

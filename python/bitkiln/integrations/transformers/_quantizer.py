@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
@@ -46,6 +47,7 @@ from bitkiln.integrations.transformers._units import (
     unfuse_hooked,
 )
 from bitkiln.integrations.transformers.generation import install, uninstall
+from bitkiln.integrations.transformers.rounding._loading import calibrate_pending
 
 _METHOD = "bitkiln"
 # Parts of reading and packing a layer use one thread, so several layers are in flight at once.
@@ -90,6 +92,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     checkpoint: Checkpoint  # only while the model loads
     sources: dict[str, list[Source]]  # by the module that they make
     made_dense: list[str]  # parameters that were quantized
+    odd_sized: list[str]  # layers that were not rounded, as their sizes fill no whole words
     request: Request
     _conv1d: frozenset[str] = frozenset()  # the packed layers that replaced one
 
@@ -144,6 +147,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self._check_can_run()
         self.sources = {n: s for unit in self._units for n, s in unit.sources_by_module().items()}
         self.made_dense = [key for route in plan.dense for key in route.shapes]
+        self.odd_sized = plan.choice.odd_sized
         self._conv1d = frozenset(source.name for source in plan.sources if source.is_transposed)
         self._recorder = Recorder(model, self.checkpoint, plan, self.request)
         for name, sources in self.sources.items():
@@ -208,7 +212,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             detach_from_files(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_keywords: Any) -> Any:
-        units = self._units
+        units, solved = self._units, self._plan.choice.solved
         _warn_of_dense(model, [*self.made_dense, *self._plan.left_dense])
         del self._units, self._model, self._plan, self._hiding
         if not units and not self.made_dense:
@@ -221,7 +225,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             )
             self.remove_quantization_config(model)
         else:
+            self._calibrate(model)
             self._load(model, list(unfuse_hooked(model, units)))
+            solved.clear()
             install(model)
             _model_methods.install(model)
             model.config.quantization_config = self._recorder.quantization_config()
@@ -230,6 +236,13 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if self.request.ranks > 1:
             _parallel.share_model(model, self.request.rank, self.request.ranks)
         return model
+
+    def _calibrate(self, model: Any) -> None:
+        rounding = self.request.rounding
+        if rounding is not None and rounding.calibration is not None:
+            calibrate_pending(model, self.sources, self.checkpoint, rounding, self._dtype)
+            self.request = dataclasses.replace(self.request, rounding=rounding.without_samples())
+            self.quantization_config.request = self.request
 
     def _load(self, model: Any, units: list[Unit]) -> None:
         placements = [self._placement(model, next(iter(u.sources_by_module()))) for u in units]

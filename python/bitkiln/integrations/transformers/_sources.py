@@ -6,13 +6,31 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+import torch
+
+from bitkiln._binding.views import bytes_of, stored_tensor
 from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import FormatError, naming
-from bitkiln.integrations.transformers._request import Rounding
+from bitkiln.integrations.transformers._request import Scheme
 from bitkiln.integrations.transformers._reshaping import select_outputs
 
 EXPERT = re.compile(r"(?P<stack>.+)\.(?P<index>\d+)\.(?P<role>\w+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class InStack:
+    """Where an expert's dense matrix is, if the checkpoint has all the experts in one tensor."""
+
+    weight: str
+    bias: str | None
+    expert: int
+    outputs: slice
+
+    def entry_of(self, checkpoint: Checkpoint, name: str) -> torch.Tensor:
+        outline = checkpoint._outline(name)
+        stored = bytes_of(stored_tensor(checkpoint._handle, name)).view(len(outline), -1)
+        return stored[self.expert].clone().view(outline.dtype).view(outline.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +41,13 @@ class Source:
     stored: str  # in the checkpoint
     shape: tuple[int, int]  # [N, K] of the stored matrix
     has_bias: bool
-    rounding: Rounding | None = None  # for a dense weight
+    rounding: Scheme | None = None  # for a dense weight
     is_transposed: bool = False  # the dense weight is [K, N]
     cut: tuple[int, int, int] | None = None  # this process's share: dim, start, stop
     is_tied: bool = False  # a head that reads the embedding's tensor
     rows: Sequence[int] | None = None  # the stored outputs that the layer takes, unless all
     format: str = ""  # of a quantized layer that is stored by itself
+    in_stack: InStack | None = None
 
     @property
     def target(self) -> str:
@@ -44,30 +63,50 @@ class Source:
         """All the stored tensors that the weight is made from."""
         if self.rounding is None:
             return checkpoint._tensor_names(self.stored)
+        if self.in_stack is not None:
+            return [name for name in (self.in_stack.weight, self.in_stack.bias) if name]
         return [f"{self.stored}.{leaf}" for leaf in ("weight", "bias")[: 1 + self.has_bias]]
 
-    def whole(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:
-        """The stored matrix, with the bias that the checkpoint has."""
-        if self.rounding is None:
-            return checkpoint._read(self.stored, self.shape[1], self.shape[0], without_codes)
+    def dense_weight(self, checkpoint: Checkpoint) -> torch.Tensor:
+        """The stored matrix that is to be rounded, as [N, K]."""
+        if (stack := self.in_stack) is not None:
+            dense = stack.entry_of(checkpoint, stack.weight)
+            return (dense.t() if self.is_transposed else dense)[stack.outputs]
         dense = checkpoint._tensor(f"{self.stored}.weight")
         dense = dense.t() if self.is_transposed else dense
-        with naming(self.stored):
-            if dense.shape != self.shape:
-                raise FormatError(f"the weight is {tuple(dense.shape)}, but must be {self.shape}")
-            bias = checkpoint._tensor(f"{self.stored}.bias") if self.has_bias else None
-            scheme = self.rounding.bits, self.rounding.group_size, self.rounding.symmetric
-            return Weight.from_float(dense, bias, *scheme)
+        if dense.shape != self.shape:
+            found = tuple(dense.shape)
+            raise FormatError(f"{self.stored}: the weight is {found}, but must be {self.shape}")
+        return dense
+
+    def dense_bias(self, checkpoint: Checkpoint) -> torch.Tensor | None:
+        """For the outputs that the layer takes."""
+        if (stack := self.in_stack) is not None:
+            return stack.entry_of(checkpoint, stack.bias)[stack.outputs] if stack.bias else None
+        return self.taken(checkpoint._tensor(f"{self.stored}.bias")) if self.has_bias else None
+
+    def taken(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored if self.rows is None else stored[list(self.rows)]
+
+    def keep_solution(self, weight: Weight) -> None:
+        """From now on the layer takes this, and its dense weight is not read."""
+        if self.rounding is not None:
+            self.rounding.solved[self.name, self.stored] = weight
 
     def weight(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:
-        """This process's share of what the layer takes."""
+        """This process's share of what the layer takes, with the bias that the checkpoint has."""
+        out_features, in_features = self.shape
         if self.rounding is None and self.rows is None:
-            out_features, in_features = self.shape
             return checkpoint._read(self.stored, in_features, out_features, without_codes, self.cut)
-        weight = self.whole(checkpoint, without_codes)
         with naming(self.stored):
-            if self.rows is not None:
-                weight = select_outputs(weight, self.rows)
+            if self.rounding is None:
+                whole = checkpoint._read(self.stored, in_features, out_features, without_codes)
+                weight = select_outputs(whole, self.rows or ())
+            elif (self.name, self.stored) in self.rounding.solved:
+                weight = self.rounding.solved[self.name, self.stored]
+            else:
+                dense = self.taken(self.dense_weight(checkpoint))
+                weight = self.rounding.round(dense, self.dense_bias(checkpoint))
             return weight if self.cut is None else weight.shard(*self.cut)
 
     def read(self, checkpoint: Checkpoint, without_codes: bool = False) -> Weight:

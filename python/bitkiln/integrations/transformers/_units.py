@@ -161,7 +161,8 @@ class ExpertsUnit(Unit):
     def _roles_by_stack(self, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
         """Gate and up share a stack, if they can be concatenated in every expert."""
         roles = self._inner_roles
-        is_rounded = self.sources[0].rounding is not None
+        schemes = {s.rounding for s in self.sources if s.name.endswith(roles)}
+        is_rounded = len(schemes) == 1 and None not in schemes
         pairs = (self._parts(checkpoint, index, roles, True) for index in range(self._count))
         can_be_joined = (len(Weight.fused_if_possible(pair)) == 1 for pair in pairs)
         if len(roles) == 1 or is_rounded or all(can_be_joined):

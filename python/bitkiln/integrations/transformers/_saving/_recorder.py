@@ -54,10 +54,9 @@ class Recorder:
         self._members: dict[str, tuple[Member, Sequence[str], Sequence[str]]] = {}
 
     def quantization_config(self) -> dict[str, Any]:
-        rounding = self._request.rounding
-        if self._checkpoint.modules or rounding is None:
+        if self._checkpoint.modules or self._request.rounding is None:
             return copy.deepcopy(self._checkpoint.config)
-        return rounding.gptq_config()
+        return copy.deepcopy(self._plan.choice.config)
 
     def note(self, sources: list[Source], weight: Weight) -> None:
         """These sources give one layer or expert this weight. Any thread may call it."""

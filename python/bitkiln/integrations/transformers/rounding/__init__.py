@@ -1,0 +1,1 @@
+"""Rounds a dense model, as it loads or in memory, with or without calibration."""

@@ -1,0 +1,91 @@
+#include "cuda/linear/expansion.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "cuda/runtime/kernel.hpp"
+#include "cuda/transforms/transforms.hpp"
+
+namespace bitkiln::cuda {
+namespace {
+
+constexpr int64_t kMostWeights = 65535;  // a grid's limit in y
+
+}  // namespace
+
+Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix) {
+  const Weight& weight = blueprint.outline;
+  if (blueprint.input_scales || weight.before.hadamard || weight.before.rotations ||
+      weight.after.hadamard || blueprint.output_scales) {
+    return Expandable::kNo;
+  }
+  const auto decodes_exactly = [](const RecordFormat& record) {
+    const CodeFamily family = family_of(record.element);
+    return expansion_scaling(record) == Scaling::kSums && !record.has_offsets &&
+           (family == CodeFamily::kInteger || family == CodeFamily::kMinifloat);
+  };
+  const bool has_one_scale = !weight.outer_scale && !weight.final_scale && !weight.scale.divides &&
+                             weight.rounding == Rounding::kNone;
+  return has_one_scale && std::ranges::all_of(matrix.records(), decodes_exactly)
+             ? Expandable::kExactly
+             : Expandable::kClosely;
+}
+
+KernelSource expansion_source(const RecordFormat& record, Real dense_type) {
+  const std::string definitions =
+      text("constexpr RecordFormat kRecord{};\nconstexpr Real kDenseType = Real({});\n",
+           initializer_of(record), static_cast<int>(dense_type));
+  return {"bitkiln_expand", text("expansion of {}-bit codes", record.bits),
+          specialised(definitions, "cuda/kernels/linear/expand")};
+}
+
+std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
+                                                 const PackedMatrix& matrix,
+                                                 const ExpandCall& call) {
+  const auto* records = reinterpret_cast<const char*>(call.packed + blueprint.matrix_offset);
+  ExpandArguments next{
+      .records = records,
+      .normalizers = reinterpret_cast<const float*>(records + matrix.normalizers_offset()),
+      .unit_factors = blueprint.unit_factors.in(call.packed),
+      .channel_factors = blueprint.channel_factors.in(call.packed),
+      .source_of_slot = blueprint.source_of_slot.in(call.packed),
+      .dense = static_cast<char*>(call.dense),
+      .weight_stride = call.weight_stride,
+      .strips = matrix.strips(),
+      .blocks = 0,
+      .first_slot = 0,
+      .paired_channels = matrix.pairs_gates() ? static_cast<int>(blueprint.matrix.channels) : 0,
+      .outputs = static_cast<int>(blueprint.out_features()),
+      .inputs = static_cast<int>(blueprint.in_features())};
+  std::vector<ExpandArguments> segments;
+  for (const RecordFormat& record : matrix.records()) {
+    next.blocks = matrix.blocks(segments.size());
+    segments.push_back(next);
+    next.records += int64_t{next.blocks} * next.strips * record.bytes();
+    if (next.unit_factors != nullptr) next.unit_factors += int64_t{next.blocks} * record.units();
+    next.first_slot += next.blocks * kBlockSlots;
+  }
+  return segments;
+}
+
+void expand(const Blueprint& blueprint, const PackedMatrix& matrix, const ExpandCall& call,
+            const Context& context) {
+  if (expandability(blueprint, matrix) == Expandable::kNo) {
+    fail("a weight with a transform cannot be expanded on a GPU");
+  }
+  if (call.weights < 1 || call.weights > kMostWeights) {
+    fail("cannot expand {} weights at once; the limit is {}", call.weights, kMostWeights);
+  }
+  const OnDevice on_device(context.device);
+  const std::vector<ExpandArguments> segments = expansion_arguments(blueprint, matrix, call);
+  for (size_t i = 0; i < segments.size(); ++i) {
+    Kernel::of(expansion_source(matrix.records()[i], real_of(call.dtype)), context.device)
+        .launch({.blocks_x = pieces(segments[i].strips * segments[i].blocks, kExpandWarps),
+                 .blocks_y = static_cast<int>(call.weights),
+                 .threads = kExpandWarps * kLanes,
+                 .stream = context.stream},
+                &segments[i]);
+  }
+}
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.hpp"
+#include "cuda/kernels/linear/expand_config.hpp"
+#include "cuda/linear/packing.hpp"
+#include "cuda/runtime/kernel_source.hpp"
+
+// Making a packed weight dense without leaving its GPU, as a backward pass needs it.
+namespace bitkiln::cuda {
+
+enum class Expandable : uint8_t {
+  kNo,       // a transform mixes or scales its inputs or outputs
+  kClosely,  // as a multiplication sees the weight: within float16's precision
+  kExactly,  // to the bits of the reference
+};
+
+Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix);
+
+struct ExpandCall {
+  const std::byte* packed = nullptr;
+  int64_t weights = 1;
+  int64_t weight_stride = 0;  // in bytes
+  DType dtype = DType::kF16;  // or kBF16 or kF32
+  void* dense = nullptr;      // [weights, out_features, in_features], aligned to 16 bytes
+};
+
+KernelSource expansion_source(const RecordFormat& record, Real dense_type);
+
+// One launch for each segment.
+std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
+                                                 const PackedMatrix& matrix,
+                                                 const ExpandCall& call);
+
+void expand(const Blueprint& blueprint, const PackedMatrix& matrix, const ExpandCall& call,
+            const Context& context);
+
+}  // namespace bitkiln::cuda

@@ -1,0 +1,39 @@
+#include <torch/csrc/stable/library.h>
+
+#include <vector>
+
+#include "torch/packed_call.hpp"
+
+extern "C" bitkiln_status bitkiln_private_expand(bitkiln_layer_type type,
+                                                 const bitkiln_tensor* packed,
+                                                 const bitkiln_tensor* dense, void* stream);
+
+namespace bitkiln::torch_ops {
+namespace {
+
+// A packed weight as a dense [N, K] of the type of `like`, or a stack as [experts, N, K].
+void expand(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const TorchTensor packed = TorchTensor::take(stack[0]);
+  const TorchTensor like = TorchTensor::take(stack[1]);
+  const auto type = torch::stable::detail::to<int64_t>(stack[2]);
+  const bitkiln_layer_info info = info_of(type);
+  std::vector<int64_t> shape{info.out_features, info.in_features};
+  if (packed.shape().size() == 2) shape.insert(shape.begin(), packed.shape().front());
+  TorchTensor dense = TorchTensor::empty(shape, like.dtype(), packed.device());
+  const bitkiln_tensor source = view_of(packed);
+  const bitkiln_tensor result = view_of(dense);
+  const bool on_gpu = source.device.type == BITKILN_CUDA;
+  check(bitkiln_private_expand(type, &source, &result,
+                               on_gpu ? current_stream(source.device.index) : nullptr));
+  stack[0] = dense.release();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
+  library.def("expand(Tensor packed, Tensor like, int layer_type) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(bitkiln, CUDA, library) { library.impl("expand", &expand); }
+
+}  // namespace bitkiln::torch_ops

@@ -1,0 +1,122 @@
+// Runs the kernel that makes a packed weight dense on the host, lane by lane, and compiles it.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/compiling.hpp"
+#include "cuda/host_pairs.hpp"
+#include "cuda/linear/backend.hpp"
+#include "cuda/linear/expansion.hpp"
+#include "cuda/quantize/column_solver.hpp"
+#include "support/random_weight.hpp"
+#include "support/vectors.hpp"
+#include "weight/reference.hpp"
+
+// After the arithmetic that it needs.
+#include "cuda/kernels/linear/expand_record.cuh"
+
+namespace bitkiln::cuda {
+namespace {
+
+using testing::random_weight;
+
+template <RecordFormat kFormat, Real kOutput>
+void run_on_host(const ExpandArguments& call, int weights) {
+  for (int weight = 0; weight < weights; ++weight) {
+    for (int record = 0; record < call.strips * call.blocks; ++record) {
+      const RecordExpansion<kFormat, kOutput> expansion(call, weight, record);
+      ExpandedTile tile;
+      for (int lane = 0; lane < kLanes; ++lane) expansion.decode(lane, tile);
+      for (int lane = 0; lane < kLanes; ++lane) expansion.store(lane, tile);
+    }
+  }
+}
+
+// The weight is the second of a stack, after one of zeros. Its segments have these formats.
+template <Real kOutput, RecordFormat... kFormats>
+void expect_expands(const Weight& weight, Expandable expected, bool pairs_gates = false) {
+  const Lowered lowered = lower(weight, kSlotMultiple, one_thread(), kRaggedGrain);
+  const PackedMatrix matrix(lowered.matrix.format, pairs_gates);
+  SCOPED_TRACE(lowered.matrix.format.describe());
+  ASSERT_EQ(expandability(lowered.blueprint, matrix), expected);
+  const int64_t stride = round_up(lowered.blueprint.matrix_offset + matrix.bytes(), 256);
+  std::vector<std::byte> stack(2 * stride);
+  std::copy_n(lowered.side_tables.data(), lowered.side_tables.bytes(), &stack[stride]);
+  matrix.pack(lowered.matrix, &stack[stride + lowered.blueprint.matrix_offset], one_thread());
+
+  const DType dtype = kOutput == Real::kF32 ? DType::kF32 : DType::kBF16;
+  const Shape shape{weight.out_features, weight.in_features};
+  Tensor both = Tensor::zeros(dtype, {2, shape[0], shape[1]});
+  const std::vector<ExpandArguments> segments = expansion_arguments(
+      lowered.blueprint, matrix, {stack.data(), 2, stride, dtype, both.mutable_data()});
+  std::vector<std::string> formats(segments.size());
+  std::ranges::transform(matrix.records(), formats.begin(), initializer_of);
+  ASSERT_EQ(formats, std::vector{initializer_of(kFormats)...});
+  size_t segment = 0;
+  (run_on_host<kFormats, kOutput>(segments[segment++], 2), ...);
+
+  Tensor exact = Tensor::zeros(dtype, shape);
+  dequantize(weight, dtype, exact.mutable_data(), one_thread());
+  const Tensor dense = Tensor::view(dtype, shape, both.data() + exact.bytes());
+  EXPECT_LE(testing::relative_error(dense, exact), expected == Expandable::kExactly ? 0 : 0x1p-10);
+}
+
+TEST(Expansion, IntegersOfAnySizeAndOrder) {
+  constexpr RecordFormat kSymmetric{Element::kInteger, 4, 128, 8, ScaleKind::kF16};
+  constexpr auto kExactly = Expandable::kExactly;
+  expect_expands<Real::kF32, kSymmetric>(random_weight({}), kExactly);
+  expect_expands<Real::kBF16, kSymmetric>(random_weight({}), kExactly, true);
+  expect_expands<Real::kBF16, kSymmetric>(random_weight({250, 21}), kExactly);
+  expect_expands<Real::kF32, kSymmetric>(random_weight({244, 35}), kExactly);
+  expect_expands<Real::kBF16, RecordFormat{Element::kInteger, 3, 32, 0, ScaleKind::kF32, true}>(
+      random_weight({256, 40, 3, 32, false, true, DType::kF32}), kExactly);
+}
+
+TEST(Expansion, RaggedRecords) {
+  Weight weight = random_weight({125, 24, 4, 51});
+  weight.thinned = true;
+  expect_expands<Real::kF32, RecordFormat{Element::kInteger, 4, 128, 8, ScaleKind::kF16, false,
+                                          false, 3}>(weight, Expandable::kClosely);
+}
+
+TEST(Expansion, SeveralSegments) {
+  expect_expands<Real::kF32, RecordFormat{Element::kInteger, 5, 32, 16, ScaleKind::kSquared},
+                 RecordFormat{Element::kInteger, 2, 32, 2, ScaleKind::kSquared}>(
+      testing::random_mixed_weight({{256, 5, 16}, {128, 2, 2}}, 32), Expandable::kClosely);
+}
+
+TEST(Expansion, MinifloatsWithAnOuterScale) {
+  expect_expands<Real::kF32, RecordFormat{Element::kE2M1, 4, 16, 0, ScaleKind::kE4M3}>(
+      testing::load_layer_vector("fp4/nvfp4_modelopt").weight, Expandable::kClosely);
+}
+
+TEST(Expansion, OffsetsAndScalesOfTwoLevels) {
+  const auto stored = [](const char* name) { return testing::load_layer_vector(name).weight; };
+  expect_expands<Real::kF32,
+                 RecordFormat{Element::kInteger, 4, 32, 0, ScaleKind::kF16, false, false, 0, true}>(
+      stored("gguf/q4_1"), Expandable::kClosely);
+  expect_expands<Real::kF32, RecordFormat{Element::kInteger, 4, 32, 0, ScaleKind::kBlockInt8, false,
+                                          false, 0, true}>(stored("gguf/q4_k"),
+                                                           Expandable::kClosely);
+}
+
+TEST(Expansion, IsRefusedAroundATransform) {
+  const Blueprint blueprint =
+      blueprint_of(testing::load_layer_vector("exl3-cpu/b3_mcg").weight, kSlotMultiple);
+  EXPECT_EQ(expandability(blueprint, PackedMatrix(blueprint.matrix)), Expandable::kNo);
+}
+
+using TrainingKernels = testing::Compiles;
+INSTANTIATE_TEST_SUITE_P(Kernels, TrainingKernels, ::testing::Values("sm_80", "sm_90a"));
+
+TEST_P(TrainingKernels, Compile) {
+  const RecordFormat ragged{Element::kInteger, 3, 128, 0, ScaleKind::kF16, true, false, 32};
+  expect_all_clean({expansion_source({Element::kInteger, 4, 128, 8, ScaleKind::kF16}, Real::kBF16),
+                    expansion_source(ragged, Real::kF32), column_solver_source()},
+                   usual_devices(GetParam()).front());
+}
+
+}  // namespace
+}  // namespace bitkiln::cuda

@@ -1,0 +1,168 @@
+"""Gradients through packed weights, and PEFT's adapters beside those of a dense twin."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+
+import bitkiln
+from bitkiln._nn import gradients
+from layers import assert_matches, awq, exl3, gptq, layer_vector, layer_vector_names, relative_error
+from models import (
+    PROMPT,
+    assert_same_logits,
+    load_dense,
+    logits,
+    placement,
+    write_dense,
+    write_pair,
+)
+
+peft = pytest.importorskip("peft", reason="PEFT is not installed")
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ADAPTERS = {
+    "all-linear": ("qwen3_moe", {"target_modules": "all-linear"}),
+    "regex": ("qwen3_moe", {"target_modules": r".*\.(q|gate|up|down)_proj"}),
+    "mixtral": ("mixtral", {"target_modules": ["w1", "w2", "w3"]}),
+    "gpt_oss": ("gpt_oss", {"target_modules": [], "target_parameters": STACKS}),
+    "llama4": ("llama4_text", {"target_modules": [], "target_parameters": STACKS}),
+    "dora": ("llama", {"target_modules": "all-linear", "use_dora": True}),
+}
+
+
+def test_every_format_expands_on_the_gpu(gpu):
+    for name in layer_vector_names():
+        stored = layer_vector(name).stored
+        if "nan" in name:  # a GPU refuses those
+            continue
+        layer, exact = stored.layer(gpu), stored.layer().dequantize()
+        assert torch.equal(layer.dequantize().cpu(), exact), name
+        if layer._type.can_expand:
+            dense = gradients.expand(layer._packed, exact, layer._type.id)
+            assert relative_error(dense, exact) <= 2**-10, name
+
+
+@pytest.mark.parametrize(("height", "width"), [(32, 16), (21, 10)])
+def test_routed_products_need_no_loop(device, height, width):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    rows, matrices = torch.randn(9, 2, height).to(dtype), torch.randn(5, height, width).to(dtype)
+    ids = torch.tensor([-2, -1, 0, 1, 3, 4, 5, 7])[torch.randint(0, 8, (9, 2))]
+    expected = (rows.double().unsqueeze(2) @ matrices.double()[ids.clamp(0, 4)]).squeeze(2)
+    expected[(ids < 0) | (ids > 4)] = 0
+    actual = gradients.routed_product(*(each.to(device) for each in (rows, ids, matrices)))
+    assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize("make", [gptq, awq, exl3])
+def test_experts_backward_pass_does_not_wait_for_the_gpu(gpu, make, monkeypatch):
+    stored = [make(256, 128) for _ in range(5)]
+    monkeypatch.setattr(gradients, "_EXPANDED_BYTES", 2 * 2 * 256 * 128)
+    experts = bitkiln.Experts([each.layer(gpu) for each in stored])
+    ids = torch.randint(-1, 5, (33, 2), device=gpu)
+    x = torch.randn(33, 256).to(gpu, torch.bfloat16).requires_grad_()
+    gradient = torch.randn(33, 2, 128).to(x)
+    y = experts(x, ids)
+    is_hopper = torch.cuda.get_device_capability()[0] == 9  # elsewhere torch's own product waits
+    torch.cuda.set_sync_debug_mode("error" if is_hopper else "default")
+    try:
+        y.backward(gradient)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    weights = torch.stack([each.weight for each in stored]).to(gpu).double()
+    weights = weights[ids] * (ids >= 0)[..., None, None]
+    assert_matches(x.grad, (gradient.double().unsqueeze(2) @ weights).sum((1, 2)))
+
+
+def pair_for(root, family, device):
+    if family == "llama4_text":
+        dense = write_dense(root / "dense", family, num_local_experts=4, intermediate_size_mlp=256)
+        model = bitkiln.from_pretrained(dense, quantize={}, **placement(device))
+        return model, copy.deepcopy(model).dequantize()
+    make = {"make": lambda name, k, n: None} if family == "gpt_oss" else {}
+    quantized, twin = write_pair(root, family, **make)
+    return bitkiln.from_pretrained(quantized, **placement(device)), load_dense(twin, device)
+
+
+def tuned(model, **settings):
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, **settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+def trainable(model):
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_adapters_train_as_on_the_twin(tmp_path, case, device):
+    family, settings = ADAPTERS[case]
+    model, twin = pair_for(tmp_path, family, device)
+    untuned = logits(model)
+    model, twin = tuned(model, **settings), tuned(twin, **settings)
+    ours, theirs = trainable(model), trainable(twin)
+    assert {n: p.shape for n, p in ours.items()} == {n: p.shape for n, p in theirs.items()}
+    assert case == "dora" or any(".experts." in name for name in ours)
+    twin.save_pretrained(tmp_path / "adapter")
+    model.load_adapter(tmp_path / "adapter", "default", is_trainable=True)
+    if device == "cpu":  # in float16 a token may go to another expert
+        for each in (model, twin):
+            each(PROMPT, labels=PROMPT).loss.backward()
+        assert max(relative_error(ours[name].grad, theirs[name].grad) for name in ours) <= 2e-3
+    assert_same_logits(model, twin)
+    assert relative_error(logits(model), untuned) > 0.1
+    with model.disable_adapter():
+        assert relative_error(logits(model), untuned) <= 2e-3
+
+
+def test_an_adapter_on_experts_saves_loads_and_merges(tmp_path):
+    model, twin = pair_for(tmp_path, "qwen3_moe", "cpu")
+    model = tuned(pickle.loads(pickle.dumps(model)), target_modules="all-linear").eval()
+    model.save_pretrained(tmp_path / "adapter")
+    again = bitkiln.from_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(again), logits(model))
+    twin = peft.PeftModel.from_pretrained(twin, tmp_path / "adapter")
+    assert_same_logits(again, twin)
+    greedy = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(again.generate(PROMPT, **greedy), twin.generate(PROMPT, **greedy))
+
+    by_transformers = bitkiln.from_pretrained(tmp_path / "quantized")
+    by_transformers.load_adapter(str(tmp_path / "adapter"))
+    assert_same_logits(by_transformers, twin)
+    assert torch.equal(by_transformers.generate(PROMPT, **greedy), twin.generate(PROMPT, **greedy))
+
+    for safe_merge in (False, True):
+        with pytest.raises(bitkiln.Error, match="dequantize"):
+            again.base_model.model.model.layers[0].mlp.experts.merge(safe_merge)
+    again.dequantize()
+    assert_same_logits(again.merge_and_unload(), twin)
+
+
+def test_two_adapters_on_experts_add_up(tmp_path):
+    models = pair_for(tmp_path, "qwen3_moe", "cpu")
+    settings = {"target_modules": [], "target_parameters": STACKS}
+    tuned(copy.deepcopy(models[1]), **settings).save_pretrained(tmp_path / "adapter")
+    model, twin = (peft.PeftModel.from_pretrained(m, tmp_path / "adapter") for m in models)
+    for each in (model, twin):
+        each.load_adapter(tmp_path / "adapter", "second")
+        each.base_model.set_adapter(["default", "second"])
+    assert_same_logits(model, twin)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
+    model, _ = pair_for(tmp_path, "llama", "cpu")
+    tuned(model, target_modules=["q_proj", "v_proj"]).save_pretrained(tmp_path / "adapter")
+    file = tmp_path / "adapter" / "adapter_config.json"
+    config = json.loads(file.read_text())
+    for change, message in (
+        ({"target_modules": ["q_proj"]}, "no place for .*v_proj"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "lacks .*k_proj"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+    ):
+        file.write_text(json.dumps(config | change))
+        with pytest.raises(bitkiln.FormatError, match=message):
+            bitkiln.from_pretrained(tmp_path / "adapter")
