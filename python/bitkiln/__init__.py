@@ -1,4 +1,4 @@
-"""Runs the linear layers of quantized language models, on NVIDIA GPUs and CPUs."""
+"""Runs quantized language models, on NVIDIA GPUs and CPUs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
