@@ -2,7 +2,9 @@ import argparse
 import json
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
+from typing import Any
 
+import bitkiln
 from bitkiln._binding.native import function
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._commands import _files, _model_flags, add_json_flag, print_report
@@ -35,14 +37,42 @@ def _true_shapes(source: Path, checkpoint: Checkpoint) -> dict[str, tuple[int, i
     return layer_shapes(directory, modules)
 
 
+def _must_stack_experts(directory: Path, checkpoint: Checkpoint) -> bool:
+    """Quantized experts are stored one by one, but some classes take dense ones only in a stack."""
+    experts = [
+        m for m in checkpoint.modules if ".experts.0." in m and not checkpoint._place(m).experts
+    ]
+    if not experts or checkpoint._gguf_file or not (directory / "config.json").exists():
+        return False
+    from bitkiln.integrations.transformers._shapes import takes_only_stacked_experts
+
+    return takes_only_stacked_experts(directory, experts)
+
+
+def _write_loaded(directory: Path, staged: Path, dtype: str | None) -> dict[str, Any]:
+    _model_flags.quiet_progress()
+    model = bitkiln.from_pretrained(directory, dtype=dtype or "auto", fuse=False)
+    model.dequantize().save_pretrained(staged)
+    (staged / "generation_config.json").unlink(missing_ok=True)  # the source's own is copied
+    return {"layers": len(Checkpoint(directory).modules), "left_dense": []}
+
+
 def run(arguments: argparse.Namespace) -> None:
     source = _files.locate(arguments.model)
-    checkpoint = Checkpoint(source)
-    plan = _plan(checkpoint._handle, arguments.dtype, json.dumps(_true_shapes(source, checkpoint)))
-    is_file = arguments.output.suffix == ".safetensors"
-    report = _files.Conversion(plan, source, checkpoint).write(
-        arguments.output, "Dequantizing", is_file
-    )
+    checkpoint, is_file = Checkpoint(source), arguments.output.suffix == ".safetensors"
+    directory = source if source.is_dir() else source.parent
+    if not is_file and _must_stack_experts(directory, checkpoint):
+        report = _files.write_model(
+            source,
+            arguments.output,
+            lambda staged: _write_loaded(directory, staged, arguments.dtype),
+        )
+    else:
+        shapes = json.dumps(_true_shapes(source, checkpoint))
+        conversion = _files.Conversion(
+            _plan(checkpoint._handle, arguments.dtype, shapes), source, checkpoint
+        )
+        report = conversion.write(arguments.output, "Dequantizing", is_file)
     size = _files.size_text(report["bytes"])
     text = f"Dequantized {report['layers']} layers: {size} in {report['output']}"
     print_report(arguments, report, text + _files.left_out_text(report))

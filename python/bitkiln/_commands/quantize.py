@@ -11,7 +11,7 @@ from bitkiln._commands import _files, _rounding_flags, add_json_flag, print_repo
 
 _plan = function("bitkiln_private_plan_quantization", c_void_p, c_char_p, result=c_void_p)
 
-_STACKED_EXPERTS = re.compile(r"\.(experts\.down_proj|\w*moe\.output_linear\.weight)$")
+_EXPERTS_SETTING = re.compile(rb"expert|moe")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,14 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
-def _has_known_stacks(checkpoint: Checkpoint, source: Path) -> bool:
+def _has_known_stacks(checkpoint: Checkpoint, directory: Path) -> bool:
     """Only a model's code tells how the matrices of experts lie in a tensor that stacks them."""
-    file = source / "config.json"
-    if not file.is_file() or not any(map(_STACKED_EXPERTS.search, checkpoint._tensor_names())):
+    file = directory / "config.json"
+    is_mixture = file.is_file() and _EXPERTS_SETTING.search(file.read_bytes())
+    if not is_mixture or any(".experts.0." in name for name in checkpoint._tensor_names()):
         return False
-    import transformers
+    from bitkiln.integrations.transformers._shapes import stores_stacked_experts
 
-    return json.loads(file.read_bytes()).get("model_type") in transformers.CONFIG_MAPPING
+    return stores_stacked_experts(directory, checkpoint)
 
 
 def _write_loaded(
@@ -60,12 +61,12 @@ def run(arguments: argparse.Namespace) -> None:
     settings = _rounding_flags.settings(arguments)
     source = _files.locate(arguments.model)
     checkpoint = Checkpoint(source)
-    if "calibration" in settings or _has_known_stacks(checkpoint, source):
-        source = source if source.is_dir() else source.parent
+    directory = source if source.is_dir() else source.parent
+    if "calibration" in settings or _has_known_stacks(checkpoint, directory):
         report = _files.write_model(
             source,
             arguments.output,
-            lambda staged: _write_loaded(source, staged, settings, arguments.device),
+            lambda staged: _write_loaded(directory, staged, settings, arguments.device),
         )
     else:
         plan = _plan(checkpoint._handle, json.dumps(settings))

@@ -109,7 +109,7 @@ def test_quantize_writes_a_model_that_loads(tmp_path, device, flags, limit):
     before, after = read_tensors(dense), read_tensors(again)
     assert before.keys() == after.keys()
     for name in before:
-        # Grids that just span each group would give 0.11 and 0.0193.
+        # Grids that just span each group would give 0.11 and 0.0192.
         error = (after[name] - before[name]).norm() / before[name].norm()
         assert 0 < error < limit if name.endswith("_proj.weight") else error == 0
     model = bitkiln.from_pretrained(small, **placement(device))

@@ -9,9 +9,11 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 
 import bitkiln
+from bitkiln._commands import main
 from bitkiln.integrations.gptqmodel import machete_runtime_error
 from layers import Stored, activations, assert_matches, awq, gptq, layer_vector, relative_error
-from models import write_pair, write_tokenizer
+from models import write_dense, write_pair, write_tokenizer
+from stand_ins import operators
 
 pytest_plugins = ["jit_support"]
 
@@ -212,10 +214,23 @@ def test_a_model_loads_compiles_and_saves(gptqmodel, tmp_path, device, no_builds
         assert torch.equal(again.model(tokens).logits, logits)
 
 
+@pytest.mark.parametrize("flags", ["", "--asymmetric --override down_proj bits=8 --skip o_proj"])
+def test_its_own_layers_read_what_we_round(gptqmodel, tmp_path, flags):
+    write_tokenizer(dense := write_dense(tmp_path / "dense"))
+    assert main(["quantize", str(dense), str(tmp_path / "out"), *flags.split()]) == 0
+    keywords = {"device": "cpu", "dtype": torch.float16, "backend": "gptq_torch"}
+    theirs = gptqmodel.GPTQModel.load(str(tmp_path / "out"), **keywords).model
+    ours, tokens = bitkiln.from_pretrained(tmp_path / "out"), torch.randint(0, 50, (2, 9))
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        assert relative_error(theirs(tokens).logits, ours(tokens).logits) < 1e-2
+
+
 def test_its_registry_finds_our_operators(gptqmodel, no_builds):
     from bitkiln.integrations.gptqmodel._catalog import CATALOG
 
     for name, listed in CATALOG.items():
+        if listed.defined_in:
+            continue
         assert listed.original().namespace == listed.namespace
         assert set(listed.aliases) == set(
             gptqmodel.extension._EXTENSION_SPECS_BY_NAME[name].aliases
@@ -223,6 +238,20 @@ def test_its_registry_finds_our_operators(gptqmodel, no_builds):
         assert set(listed.original().required_ops) <= set(listed.operators)
     assert gptqmodel.extension.load("pack") == {"pack_block_cpu": True}
     assert gptqmodel.extension.namespace("floatx") is torch.ops.gptqmodel_floatx
+
+
+def test_its_block_update_is_ours(gptqmodel, no_builds):
+    theirs = pytest.importorskip("gptqmodel.quantization.gptq_cuda", reason="it is new in 7.7.0")
+    from bitkiln.integrations.gptqmodel._catalog import CATALOG
+
+    assert CATALOG["gptq_block"].original().namespace == CATALOG["gptq_block"].namespace
+    operators("gptq_block")  # without a GPU, enable() leaves it out
+    assert theirs.block_update_available()
+    work, scales = torch.randn(8, 128), torch.full((1, 8), 0.25)
+    expected, outputs = (work * 4).round().clamp(-8, 7) / 4, torch.empty(3, 8, 128)
+    groups = torch.zeros(128, dtype=torch.int32)
+    theirs.gptq_block_update(work, torch.eye(128), scales, scales * 32, groups, *outputs, 15)
+    assert torch.equal(outputs[0], expected)
 
 
 def test_other_extensions_go_through_our_builder(project):

@@ -55,9 +55,11 @@ class Plan:
         return SourceReader(self.origin.files)
 
     def add(self, name: str, tensor: LazyTensor | torch.Tensor) -> None:
-        if name in self.tensors:
+        new = tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(tensor)
+        old = self.tensors.setdefault(name, new)
+        # Layers that were tied in the checkpoint share their stored names, and may still be equal.
+        if old is not new and fingerprint_of(old.get()) != fingerprint_of(new.get()):
             raise Error(f"two tensors of the model would be saved as {name}")
-        self.tensors[name] = tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(tensor)
 
     def add_entry(self, entry: Entry) -> None:
         for name, tensor in entry.tensors.items():

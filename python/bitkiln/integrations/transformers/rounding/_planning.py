@@ -30,7 +30,7 @@ class RoundingPlan:
         if checkpoint.modules and (rounding.calibration is not None or not rounding.lm_head):
             raise Error("the checkpoint is quantized already; quantize= can only add lm_head=True")
         dense = None if checkpoint.modules else checkpoint
-        stacks = dict(_stacked_experts(model, conversions, dense)) if dense else {}
+        stacks = dict(stacked_experts(model, conversions, dense)) if dense else {}
         candidates: Candidates = {
             source.stored: (Kind.LINEAR, *source.shape)
             for stack in stacks.values()
@@ -66,7 +66,7 @@ class RoundingPlan:
         )
 
 
-def _stacked_experts(
+def stacked_experts(
     model: Any, conversions: list[Any], checkpoint: Checkpoint
 ) -> Iterator[tuple[str, dict[str, list[Source]]]]:
     """Each module of experts whose parameters are stored whole, with the sources of each."""
@@ -104,8 +104,8 @@ def _sources_of(
     name: str, module: Any, kind: ExpertsKind, stored: dict[str, Any]
 ) -> dict[str, list[Source]]:
     # Saved one by one, the experts keep the checkpoint's prefix if the loader will know it.
-    prefix, _, leaf = stored["down_proj"][0].rpartition(".")
-    prefix = prefix if leaf == "down_proj" else name
+    key = stored["down_proj"][0]
+    prefix = key.removesuffix(".down_proj") if key.endswith(".experts.down_proj") else name
     sources: dict[str, list[Source]] = {}
     for role in expert_roles(kind):
         parameter, outputs = place_of_role(module, role)

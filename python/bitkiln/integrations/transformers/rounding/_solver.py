@@ -15,7 +15,10 @@ from bitkiln.integrations.transformers._request import Scheme
 
 # This share of the diagonal's mean is added to the diagonal, so that the Hessian factors.
 _DAMPING = 0.01
-_SHRINK = 1.0
+# Few rows show correlations that are only chance, as an expert's often do. So the diagonal grows by
+# this, times the columns per row. Without it, 256 rows gave SmolLM2's layers 1.6 times the error of
+# plain rounding on other text. From 1 to 3 it gave 0.85 times, and with more rows 3 was best.
+_SHRINKAGE = 3
 
 
 def gram_matrix(rows: torch.Tensor) -> torch.Tensor:
@@ -61,8 +64,7 @@ def _inverse_factor(hessian: torch.Tensor, order: torch.Tensor, rows: int) -> to
     # The Cholesky factor of the reversed matrix is U's inverse, reversed.
     backwards = order.flip(0)
     damped = hessian[backwards[:, None], backwards].div_(hessian.diagonal().mean())
-    # Few rows show correlations that are only chance, so the diagonal then counts for more.
-    damped.diagonal().mul_(1 + _SHRINK * len(order) / rows).add_(_DAMPING)
+    damped.diagonal().mul_(1 + _SHRINKAGE * len(order) / rows).add_(_DAMPING)
     lower, failure = torch.linalg.cholesky_ex(damped)
     if failure or not lower.isfinite().all():
         return None
