@@ -177,6 +177,39 @@ def test_a_file_is_found_by_its_directory_or_by_gguf_file(llama):
         bitkiln.from_pretrained(path.parent, gguf_file="absent.gguf")
 
 
+def test_every_part_is_fetched_from_the_hub(files, tmp_path, monkeypatch):
+    twin, fetched = random_model(files), []
+    files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0", split_max_tensors=12)
+
+    def download(repository, file, subfolder, revision):
+        fetched.append((repository, file, revision))
+        return tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    parts = sorted(path.name for path in tmp_path.iterdir())
+    model = bitkiln.from_pretrained("a/b", gguf_file=parts[1], revision="v2", dtype=torch.float32)
+    assert fetched == [("a/b", part, "v2") for part in parts]
+    assert_same_logits(model, twin)
+
+
+def test_an_adapter_trains_as_on_the_dense_model(llama, device):
+    peft = pytest.importorskip("peft")
+    path, twin = llama
+    gradients = []
+    for base in (bitkiln.from_pretrained(path, **placement(device)), twin):
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(base, settings)
+        adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        torch.manual_seed(1)
+        for parameter in adapters:
+            parameter.data.copy_(torch.randn(parameter.shape) / 16)
+        prompt = PROMPT.to(base.device)
+        model(prompt, labels=prompt).loss.backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in adapters]))
+    assert relative_error(*gradients) <= (1e-4 if device == "cpu" else 3e-2)
+
+
 def test_any_part_of_a_split_file_stands_for_all(files, tmp_path):
     twin = random_model(files)
     files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0", split_max_tensors=12)

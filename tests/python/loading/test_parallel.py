@@ -1,12 +1,14 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import bitkiln
-from layers import gptq
+from layers import VECTORS, gptq
 from models import PROMPT, write_pair
 
 _RANK = """
@@ -37,6 +39,8 @@ def test_two_ranks_generate_the_tokens_of_one(tmp_path):
         write_pair(tmp_path / "c", "mixtral", act_order, **wide)[0]: 0.57,
         # Both ranks have the one key head.
         write_pair(tmp_path / "d", "qwen2", partly_dense, num_key_value_heads=1, **wide)[0]: 0.56,
+        # Its cuts are inside blocks of 256. The head stays whole, as does the one key head.
+        Path(shutil.copy(VECTORS.parent / "k-quants.gguf", tmp_path)): 0.67,
     }
     (script := tmp_path / "rank.py").write_text(_RANK)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -51,7 +55,7 @@ def test_two_ranks_generate_the_tokens_of_one(tmp_path):
         model = bitkiln.from_pretrained(path)
         whole = sum(getattr(module, "nbytes", 0) for module in model.modules())
         for rank in range(2):
-            tokens, size = json.loads(path.with_suffix(f".rank{rank}").read_text())
+            tokens, size = json.loads(Path(f"{path}.rank{rank}").read_text())
             assert tokens == model.generate(PROMPT, max_new_tokens=8, pad_token_id=0).tolist()
             assert size < share * whole
 

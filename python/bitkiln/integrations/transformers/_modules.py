@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from bitkiln._nn.experts import Experts
+from bitkiln._nn.mixed_experts import MixedExperts
 from bitkiln.integrations.transformers._expert_adapters import StackParameter, Update
 from bitkiln.integrations.transformers._known_modules import ExpertsKind
+
+Stack = Experts | MixedExperts
 
 
 class Pending(nn.Module):
@@ -37,10 +40,10 @@ class PackedExperts(nn.Module):
 
     _is_hf_initialized = True
 
-    down: Experts
+    down: Stack
     activation: Any
 
-    def __init__(self, original: Any, inner: list[Experts], down: Experts) -> None:
+    def __init__(self, original: Any, inner: Sequence[Stack], down: Stack) -> None:
         """`inner` is gate and up, together or not, or else up alone."""
         super().__init__()
         self.inner = nn.ModuleList(inner)
@@ -81,9 +84,14 @@ class PackedExperts(nn.Module):
         super()._load_from_state_dict(own | state_dict, prefix, *others)
 
     @property
+    def stacks(self) -> dict[str, Any]:
+        inner = {f"inner.{index}": stack for index, stack in enumerate(self.inner)}
+        return inner | {"down": self.down}
+
+    @property
     def roles(self) -> dict[str, tuple[str, ...]]:
         """The matrices of an expert that each stack holds, in equal shares."""
-        stacks = ((n, stack) for n, stack in self.named_modules() if isinstance(stack, Experts))
+        stacks = self.stacks.items()
         # A stack is named after them: "….experts.gate_proj+up_proj".
         return {name: tuple(stack._name.rpartition(".")[2].split("+")) for name, stack in stacks}
 
@@ -121,7 +129,7 @@ class PackedExperts(nn.Module):
 
     def dense(self, dtype: torch.dtype) -> nn.Module:
         """The original, with the exact weights."""
-        stacks = {n: stack for n, stack in self.named_modules() if isinstance(stack, Experts)}
+        stacks = self.stacks
         weights = {name: stack._dense(dtype) for name, stack in stacks.items()}
         biases = {name: stack.bias for name, stack in stacks.items()}
         original: nn.Module = self.activation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
@@ -20,8 +22,9 @@ from bitkiln._layout import Options
 from bitkiln._nn.experts import Experts
 from bitkiln._nn.fusion import fuse
 from bitkiln._nn.linear import Linear
+from bitkiln._nn.mixed_experts import MixedExperts
 from bitkiln.integrations.transformers._known_modules import ExpertsKind
-from bitkiln.integrations.transformers._modules import PackedExperts, PackedSortedExperts
+from bitkiln.integrations.transformers._modules import PackedExperts, PackedSortedExperts, Stack
 from bitkiln.integrations.transformers._reshaping import generalized
 from bitkiln.integrations.transformers._sources import EXPERT, Source, read_joined
 from bitkiln.integrations.transformers.generation import fusable_children
@@ -121,22 +124,31 @@ class ExpertsUnit(Unit):
     def build(self, checkpoint: Checkpoint, placement: Placement, note: Note) -> list[nn.Module]:
         device, options, dtype, offload = vars(placement).values()
 
-        def stack(roles: tuple[str, ...]) -> Experts:
-            def weights(without_codes: bool = False) -> Iterator[Weight]:
-                for index in range(self._count):
+        def stack(roles: tuple[str, ...]) -> Stack:
+            everyone = range(self._count)
+            name, own = f"{self.name}.{'+'.join(roles)}", self._options(options, roles)
+
+            def weights(numbers: Iterable[int], without_codes: bool = False) -> Iterator[Weight]:
+                for index in numbers:
                     parts = self._parts(checkpoint, index, roles, without_codes)
                     for role, part in () if without_codes else zip(roles, parts, strict=True):
                         note([self._by_name[f"{self.name}.{index}.{role}"]], part)
                     yield Weight.concat(parts)
 
-            name = f"{self.name}.{'+'.join(roles)}"
-            settings = self._count, device, self._options(options, roles), name, dtype, offload
-            try:
-                return Experts._of(weights(), *settings)
-            except Error:
-                # Experts of one format may differ in layout by chance. Any other fault comes again.
-                widest = functools.reduce(generalized, weights(without_codes=True))
-                return Experts._of((generalized(weight, widest) for weight in weights()), *settings)
+            def packed(each: Iterator[Weight], count: int = self._count) -> Experts:
+                return Experts._of(each, count, device, own, name, dtype, offload)
+
+            # A fault other than a difference in layout comes again in the last of these three ways.
+            with contextlib.suppress(Error):
+                return packed(weights(everyone))
+            with contextlib.suppress(Error):  # experts of one format may differ in layout by chance
+                widest = functools.reduce(generalized, weights(everyone, without_codes=True))
+                return packed(generalized(weight, widest) for weight in weights(everyone))
+            by_type = collections.defaultdict(list)
+            for index, outline in enumerate(weights(everyone, without_codes=True)):
+                by_type[LayerType.of(outline, device.type, own).id].append(index)
+            members = list(by_type.values())
+            return MixedExperts([packed(weights(each), len(each)) for each in members], members)
 
         *inner, down = map(stack, self._roles_by_stack(checkpoint))
         kind = PackedSortedExperts if self._kind.takes_sorted_rows else PackedExperts

@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error, naming
+from bitkiln._nn.mixed_experts import MixedExperts
 
 _PACKED_KEY = re.compile(r"(?P<module>.+)\.quantized_weight(_(?P<expert>\d+))?")
 
@@ -72,10 +73,11 @@ class State:
             dense[prefix + key] = with_elements(model, key, value).detach()
         modules = dict(model.named_modules(prefix=prefix[:-1], remove_duplicate=False))
         stacks = {
-            f"{name}.{child}": (name, roles)
+            f"{name}.{child}{part}": (name, roles, numbers)
             for name, module in modules.items()
             if is_packed_experts(module)
             for child, roles in module.roles.items()
+            for part, numbers in _members_of(module.stacks[child])
         }
         packed = {}
         matches = list(filter(None, map(_PACKED_KEY.fullmatch, dense)))
@@ -88,10 +90,11 @@ class State:
                 continue
             if name not in stacks:
                 raise Error(f"{name} is a stack of experts for which no checkpoint has a name")
-            (holder, roles), expert = stacks[name], int(match["expert"])
+            (holder, roles, numbers), place = stacks[name], int(match["expert"])
+            expert = place if numbers is None else numbers[place]
             for part, role in enumerate(roles):
                 packed[f"{holder}.{expert}.{role}"] = Packed(
-                    key, saved, None if bias is None else bias[expert], holder, (part, len(roles))
+                    key, saved, None if bias is None else bias[place], holder, (part, len(roles))
                 )
         return State(dense, packed, modules)
 
@@ -108,6 +111,13 @@ class State:
             self.packed[name].whole_bias = bias
         elif f"{name}.weight" in self.dense:
             self.dense.setdefault(key, bias)
+
+
+def _members_of(stack: nn.Module) -> list[tuple[str, list[int] | None]]:
+    """Each part's name within the stack, and the numbers of its experts unless it has all."""
+    if not isinstance(stack, MixedExperts):
+        return [("", None)]
+    return [(f".stacks.{index}", numbers) for index, numbers in enumerate(stack.members)]
 
 
 def is_packed_experts(module: nn.Module) -> bool:
