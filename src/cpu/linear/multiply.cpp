@@ -92,7 +92,7 @@ class SpanMultiplier {
     product_.streams_into_l2 = batch.layer.streams_into_l2;
     product_.inner_scales = scales_.data();
     product_.inner_offsets = offsets_.data();
-    product_.table = layout_.format().table.data();
+    product_.table = &layout_.table();
   }
 
   SpanMultiplier(const SpanMultiplier&) = delete;

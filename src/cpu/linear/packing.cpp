@@ -204,6 +204,10 @@ Layout::Layout(MatrixFormat format)
       row_words_(format_.row_words()),
       units_(format_.units()),
       bytes_(panels_ * panel_bytes()) {
+  std::ranges::copy(format_.table, table_.values);
+  for (size_t i = 0; format_.has_table_of_bytes() && i < sizeof table_.bytes; ++i) {
+    table_.bytes[i] = static_cast<int8_t>(format_.table[i % kTableEntries]);
+  }
   const auto append = [&](int entry_bits, int64_t entries) {
     const Table table{bytes_, kPanel * entry_bits / 8, entry_bits == 4};
     bytes_ = round_up(table.at(panels_ * entries), 64);

@@ -46,6 +46,7 @@ class Layout {
   int64_t panels() const { return panels_; }
   int64_t panel_bytes() const { return row_words_ * kPanel * 4; }
   int64_t bytes() const { return bytes_; }
+  const CodeValueTable& table() const { return table_; }
   bool narrow_zero_points() const { return zero_points_.narrow; }
 
   // Offsets from the matrix's first byte.
@@ -88,6 +89,7 @@ class Layout {
   void transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
                       const std::byte* bytes) const;
 
+  CodeValueTable table_{};
   MatrixFormat format_;
   std::vector<Span> spans_;
   int64_t panels_;

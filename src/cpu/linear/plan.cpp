@@ -33,8 +33,9 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
     const bool off_centre =
         format.element == Element::kInteger && !format.has_offsets &&
         (format.has_zero_points || segment.zero_point != 1 << (segment.bits - 1));
-    method.kernels.push_back(engine->kernel_for(
-        {format.element, segment.bits, format.rounds_to_int8, segment.unit, off_centre}));
+    method.kernels.push_back(
+        engine->kernel_for({format.element, segment.bits, format.rounds_to_int8, segment.unit,
+                            off_centre, format.has_table_of_bytes()}));
     if (method.kernels.back().multiply == nullptr) return std::nullopt;
     if (method.kernels.back().multiply_row == nullptr) method.has_row_kernels = false;
   }

@@ -68,6 +68,9 @@ SpanKernel kernel_for(const CodeKind& kind) {
     case Element::kTrellisMul1:
       return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 1};
     case Element::kTable:
+      if constexpr (kLanes < kTableEntries) {
+        if (kind.table_of_bytes) return Plain::of<ByteTableCodes>();
+      }
       return Plain::of<TableCodes>();
     case Element::kInteger:
     case Element::kE4M3:

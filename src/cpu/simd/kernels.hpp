@@ -30,6 +30,14 @@ struct UnitTerms {
   float scale;
 };
 
+// The values of Element::kTable.
+struct alignas(64) CodeValueTable {
+  // NOLINTBEGIN(modernize-avoid-c-arrays): kernels may call no inline function of std::array.
+  float values[kTableEntries];
+  int8_t bytes[2 * kTableEntries];  // the same twice, if CodeKind::table_of_bytes
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
 // For each row r, channel c and unit u:
 //   sums[r][c] += (Σ operand[c] · x[r] − offsets[u][c] · terms.sum) · terms.scale · scales[u][c]
 // Only integer sums have offsets, since for them the subtraction is exact. In floats, the rounding
@@ -57,7 +65,7 @@ struct SpanProduct {
   const float* inner_scales;
   const float* inner_offsets;
   const uint8_t* unit_in_block;  // [slots], if it is ragged
-  const float* table;            // [kTableEntries], for Element::kTable
+  const CodeValueTable* table;
 };
 
 // One span's entries of a panel's tables.
@@ -106,7 +114,8 @@ struct CodeKind {
   int bits;
   bool rounds_to_int8;
   int unit;
-  bool off_centre;  // integers whose zero point is not always the middle code
+  bool off_centre;      // integers whose zero point is not always the middle code
+  bool table_of_bytes;  // every value of the table is an int8
 };
 
 struct SpanKernel {

@@ -110,7 +110,7 @@ struct PackedChunk {
   const std::byte* period;
   const float* inner_scales;
   const float* inner_offsets;
-  const float* table;
+  const CodeValueTable* table;
 
   BITKILN_INLINE U32 at(int vector, int cell) const {
     const int channel = vector * kLanes;

@@ -233,11 +233,9 @@ void refuse_nans(std::string_view what, const Tensor& table, DType type, const T
   });
 }
 
-BytePlanes planes_of(const CodeTable& values) {
-  BytePlanes planes;
-  planes.of_bytes = std::ranges::all_of(values, [](float value) {
-    return value == std::rint(value) && value >= -128 && value < 128;
-  });
+BytePlanes planes_of(const MatrixFormat& format) {
+  const CodeTable& values = format.table;
+  BytePlanes planes{.of_bytes = format.has_table_of_bytes()};
   const auto [least, most] = std::ranges::minmax(values);
   std::frexp(std::max(-least, most), &planes.exponent);
   constexpr int kLimit = 60;  // leaves room in fp32 for the normalizers
@@ -315,7 +313,7 @@ PackedMatrix::PackedMatrix(MatrixFormat format, bool pairs_gates)
          .rounds_to_int8 = format_.rounds_to_int8,
          .ragged_units = segment.ragged_units,
          .has_offsets = format_.has_offsets,
-         .table = format_.element == Element::kTable ? planes_of(format_.table) : BytePlanes{}});
+         .table = format_.element == Element::kTable ? planes_of(format_) : BytePlanes{}});
     normalizers_offset_ += segment.slots / kBlockSlots * strips() * records_.back().bytes();
   }
 }

@@ -1,5 +1,8 @@
 #include "weight/lowering/matrix.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "base/arithmetic.hpp"
 #include "base/text.hpp"
 
@@ -49,6 +52,13 @@ DType storage_type(ScaleKind kind) {
       break;
   }
   return DType::kU8;
+}
+
+bool MatrixFormat::has_table_of_bytes() const {
+  const auto is_int8 = [](float value) {
+    return value == std::clamp(std::rint(value), -128.0F, 127.0F);
+  };
+  return element == Element::kTable && std::ranges::all_of(table, is_int8);
 }
 
 int64_t MatrixFormat::slots() const {

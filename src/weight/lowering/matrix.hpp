@@ -53,6 +53,7 @@ struct MatrixFormat {
   CodeTable table{};
 
   bool is_ragged() const { return segments.front().ragged_units > 0; }
+  bool has_table_of_bytes() const;  // every value is an int8, which decoders look up faster
   int64_t slots() const;
   int64_t units() const;
   int64_t row_words() const;
