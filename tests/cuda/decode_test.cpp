@@ -120,6 +120,10 @@ void expect_decodes(const Weight& weight, float tolerance) {
           Decode::kNormalizerGain *
           load_float(DType::kF32, &bytes[packed.normalizers_offset()], lane / 4 + 8 * row);
     }
+    if constexpr (Decode::kSharesRecentrings) {
+      for (int unit = 0; unit < 4; ++unit)
+        decoder.record.recentrings[unit] = decoder.recentring_of_lane(lane / 4 * 4 + unit);
+    }
     for (int step = 0; step < kBlockSteps; ++step) {
       u32 operand[4];
       decoder.decode(step, operand);

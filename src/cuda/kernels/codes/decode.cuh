@@ -20,6 +20,11 @@ struct Decoder {
   static constexpr bool kScalesWeights = kHasScales && kScaling != Scaling::kSums;
   // The caller then adds each unit's offset, times the product of x with kOnes.
   static constexpr bool kOffsetsSums = kScalesSums && kFormat.has_offsets;
+  // The four lanes of a quad have the same rows. So each works out one unit's recentring_of_lane(),
+  // and the caller puts all four in every lane's record.
+  static constexpr bool kSharesRecentrings = kScalesWeights && kTwoLevels && kFormat.has_offsets &&
+                                             kFormat.units() == 4 &&
+                                             kFormat.scales == ScaleKind::kBlockInt8;
   static constexpr int kUnitSteps = kFormat.unit / kStepSlots;
 
   // These two formats are defined by fp16 roundings.
@@ -85,6 +90,14 @@ struct Decoder {
       constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
       return float_of_half<kStored>(record.zeros[unit], row);
     }
+  }
+
+  BITKILN_INLINE Recentring recentring_of_lane(int lane) const {
+    const u32 own_bytes = 0x10 + lane % 4 * 0x22;
+    Decoder first = *this;
+    first.record.scales[0] = pick_bytes(record.scales[0], record.scales[1], own_bytes);
+    first.record.zeros[0] = pick_bytes(record.zeros[0], record.zeros[1], own_bytes);
+    return first.recentring(0);
   }
 
   BITKILN_INLINE void decode(int step, u32 (&operand)[4]) const {
@@ -171,7 +184,7 @@ struct Decoder {
 
   // The same with less work for each pair. The code whose weight is nearest to zero serves as a
   // zero point, and leaves an offset no larger than any weight. So both can be rounded to kType.
-  BITKILN_INLINE u32 recentred_and_scaled(int pair, int unit) const {
+  BITKILN_INLINE Recentring recentring(int unit) const {
     constexpr float kLastCode = low_bits(kFormat.bits) / kGain;
     constexpr float kRounder = 0x1.8p23F / kGain;  // adding it rounds to a whole code
     float addends[2];
@@ -184,11 +197,17 @@ struct Decoder {
           fmaf(saturated_ratio(whole, step * -kLastCode), -kLastCode, kRounder) - kRounder;
       rests[row] = fmaf(-step, addends[row], whole);
     }
+    return {pair_of<kType>(addends[0], addends[1]), normalized_scales(unit),
+            pair_of<kType>(rests[0], rests[1])};
+  }
+
+  BITKILN_INLINE u32 recentred_and_scaled(int pair, int unit) const {
+    const Recentring own = kSharesRecentrings ? record.recentrings[unit] : recentring(unit);
     const u32 centred =
         pair_fma<kType>(Integers::masked(record.codes, pair), Integers::multiplier(pair),
-                        repeat_half(pair_of<kType>(addends[0], addends[1]), pair % 2));
-    return pair_fma<kType>(centred, repeat_half(normalized_scales(unit), pair % 2),
-                           repeat_half(pair_of<kType>(rests[0], rests[1]), pair % 2));
+                        repeat_half(own.addends, pair % 2));
+    return pair_fma<kType>(centred, repeat_half(own.scales, pair % 2),
+                           repeat_half(own.rests, pair % 2));
   }
 
   BITKILN_INLINE u32 zero_points(int unit) const {

@@ -5,6 +5,13 @@
 // Every index here is a constant once the caller's loops are unrolled.
 namespace bitkiln::cuda {
 
+// A unit's weights as (code + addend) · scale + rest, with a half of each for either row.
+struct Recentring {
+  u32 addends;
+  u32 scales;
+  u32 rests;
+};
+
 template <RecordFormat kFormat>
 struct LaneRecord {
   static constexpr int kScaleBytes = kFormat.lane_table_bytes(kFormat.scale_bits());
@@ -13,7 +20,8 @@ struct LaneRecord {
   u32 codes[kFormat.lane_words()];
   u32 scales[kScaleBytes > 4 ? kScaleBytes / 4 : 1];
   u32 zeros[kZeroBytes > 4 ? kZeroBytes / 4 : 1];
-  u32 block_factors[2];  // of the scales and of the offsets, with a half for each row
+  u32 block_factors[2];       // of the scales and of the offsets, with a half for each row
+  Recentring recentrings[4];  // see Decoder::kSharesRecentrings
   // A trellis state reaches back into the codes of the lane before and, at one bit, of two before.
   u32 earlier[2][kFormat.lane_words()];
   u32 copied_units[kFormat.ragged() ? kFormat.lane_units() / 4 : 1];  // a byte each

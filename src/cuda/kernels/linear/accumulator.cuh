@@ -138,6 +138,14 @@ struct RecordReader {
     decoder.normalizers[0] = warp.normalizers[strip][0];
     decoder.normalizers[1] = warp.normalizers[strip][1];
     decoder.unit_factors = unit_factors;
+    if constexpr (Decode::kSharesRecentrings) {
+      const Recentring own = decoder.recentring_of_lane(lane_index());
+      BITKILN_UNROLL
+      for (int unit = 0; unit < 4; ++unit) {
+        const auto of_unit = [&](u32 word) { return __shfl_sync(kAllLanes, word, unit, 4); };
+        record.recentrings[unit] = {of_unit(own.addends), of_unit(own.scales), of_unit(own.rests)};
+      }
+    }
   }
 
   template <class Decode>

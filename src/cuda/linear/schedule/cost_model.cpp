@@ -27,7 +27,8 @@ double code_instructions(const RecordFormat& format) {
 int offset_instructions(const RecordFormat& format, const KernelShape& shape) {
   if (!format.has_offsets || format.tables_apart) return 0;
   if (shape.scaling == Scaling::kSums) return 4 + 4 * shape.row_groups();
-  return has_block_factors(format.scales) ? 16 : 5;
+  if (!has_block_factors(format.scales)) return 5;
+  return format.units() == 4 ? 2 : 16;  // the lanes of a quad share the work of four units
 }
 
 // To make one step's operand, counted from the decoder.
