@@ -5,6 +5,7 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
 #include "formats/json.hpp"
+#include "formats/tensor_names.hpp"
 #include "layer/layer_type.hpp"
 
 using namespace bitkiln;
@@ -58,9 +59,14 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_inspect(
                      kinds.index_of(module));
     }
     int64_t bytes = 0;
-    for (const auto& [name, tensor] : source.tensors()) bytes += tensor.outline.bytes();
-    return_text(text(R"({{"tensors": {}, "bytes": {}, "kinds": [{}], "layers": {{{}}}}})",
-                     source.tensors().size(), bytes, kinds.list(), layers),
+    int64_t tensors = 0;
+    for (const auto& [name, tensor] : source.tensors()) {
+      if (describes_a_gguf_tensor(split_last(name).second)) continue;
+      bytes += tensor.outline.bytes();
+      ++tensors;
+    }
+    return_text(text(R"({{"tensors": {}, "bytes": {}, "kinds": [{}], "layers": {{{}}}}})", tensors,
+                     bytes, kinds.list(), layers),
                 json);
   });
 }

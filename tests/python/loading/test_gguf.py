@@ -237,7 +237,9 @@ def test_a_model_is_kept_by_pickling_or_as_a_dense_checkpoint(llama, tmp_path):
 
 def test_inspect_names_the_types(capsys):
     assert main(["inspect", str(K_QUANTS), "--json"]) == 0
-    layers = {layer["name"]: layer for layer in json.loads(capsys.readouterr().out)["layers"]}
+    report = json.loads(capsys.readouterr().out)
+    assert report["tensors"] == 11
+    layers = {layer["name"]: layer for layer in report["layers"]}
     assert {f"gguf-{name}" for name in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")} == {
         layer["format"] for layer in layers.values()
     }
