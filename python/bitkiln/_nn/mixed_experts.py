@@ -54,6 +54,6 @@ class MixedExperts(nn.Module):
     def _stacks(self) -> list[Experts]:
         return [stack for stack in self.stacks if isinstance(stack, Experts)]
 
-    def _in_order(self, by_stack: list[torch.Tensor]) -> torch.Tensor:
+    def _in_order(self, by_stack: Sequence[torch.Tensor]) -> torch.Tensor:
         numbers = torch.tensor([number for each in self.members for number in each])
-        return torch.cat(by_stack)[numbers.argsort()]
+        return torch.cat(list(by_stack))[numbers.argsort()]

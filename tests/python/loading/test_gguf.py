@@ -7,8 +7,11 @@ import torch
 import transformers
 
 import bitkiln
+from bitkiln._binding.layer_type import LayerType
 from bitkiln._commands import main
 from bitkiln._nn.fusion import FusedPart
+from bitkiln.integrations.transformers._outlines import model_outlines
+from bitkiln.integrations.transformers._request import Request
 from layers import VECTORS, relative_error
 from models import PROMPT, assert_same_logits, load_dense, logits, placement
 
@@ -233,6 +236,14 @@ def test_a_model_is_kept_by_pickling_or_as_a_dense_checkpoint(llama, tmp_path):
         model.save_pretrained(tmp_path / "saved")
     model.dequantize().save_pretrained(tmp_path / "saved")
     assert_same_logits(load_dense(tmp_path / "saved"), twin)
+
+
+def test_warm_finds_the_layers_that_loading_makes():
+    model = bitkiln.from_pretrained(K_QUANTS)
+    packed = {m._type.describe() for m in model.modules() if isinstance(m, bitkiln.Linear)}
+    outlines = model_outlines(bitkiln.Checkpoint(K_QUANTS), Request(), models := [])
+    assert {LayerType.of(w, "cpu", use.options).describe() for w, use in outlines} == packed
+    assert isinstance(models[0].lm_head, bitkiln.Linear)
 
 
 def test_inspect_names_the_types(capsys):

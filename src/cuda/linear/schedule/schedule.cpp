@@ -61,8 +61,9 @@ int registers_beyond_shape(const RecordFormat& format, const KernelShape& shape)
   if (shape.byte_operands) return extra_byte_registers(format);
   const int table = format.element != Element::kTable ? 0 : format.table.of_bytes ? 6 : 10;
   const int offsets = !format.has_offsets || format.tables_apart ? 0
-                      : shape.scaling == Scaling::kSums          ? 4 + 8 * shape.row_groups()
-                                                                 : 6 * shape.warp_strips;
+                      : shape.scaling == Scaling::kSums
+                          ? (shape.rows > 1 ? 6 : 4) + 8 * shape.row_groups()
+                          : 6 * shape.warp_strips;
   return shape.warp_strips * extra_registers(format) + scaling_registers(format, shape) + table +
          offsets;
 }
