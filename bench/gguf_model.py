@@ -8,7 +8,6 @@ The weights are random. The file takes 4.9 GB, and is in the page cache when it 
 
 import argparse
 import functools
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -75,9 +74,8 @@ def race_on_cpu(path: Path, vocabulary: int) -> None:
         contenders[f"bitkiln, {activations}"] = functools.partial(bitkiln_generate, model)
     rounds = [[decoding_rate(generate) for generate in contenders.values()] for _ in range(3)]
     for name, rates in zip(contenders, zip(*rounds, strict=True), strict=True):
-        print(
-            f"{name}: {statistics.median(rates):.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f})"
-        )
+        least, median, most = sorted(rates)
+        print(f"{name}: {median:.1f} tokens/s ({least:.1f} to {most:.1f})")
 
 
 def main() -> None:
