@@ -123,13 +123,15 @@ def test_an_ensemble():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize(
-    "trace", [lambda *args: torch.export.export(*args).module(), torch.jit.trace]
-)
-def test_a_traced_layer_passes_derivatives(trace):
+@pytest.mark.parametrize("tracer", ["export", "jit"])
+def test_a_traced_layer_passes_derivatives(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     (layer, twin), x = layer_and_twin("cpu"), rows("cpu")
     layer(x)
-    traced = trace(layer, (x,))
+    traced = (
+        torch.jit.trace(layer, x) if tracer == "jit" else torch.export.export(layer, (x,)).module()
+    )
     for transform in (second_gradient, with_tangent):
         assert_matches(transform(traced, x), transform(twin, x.double()))
 
