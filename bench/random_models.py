@@ -119,4 +119,5 @@ def random_model(name: str, device: str, blocks: int | None = None) -> Any:
         table = torch.empty(whole.vocab_size, whole.hidden_size, dtype=DTYPE, device=device)
         module.weight = torch.nn.Parameter(table.normal_(0, deviation))
     stack.embed_tokens.num_embeddings = model.lm_head.out_features = whole.vocab_size
+    model.vocab_size = whole.vocab_size
     return model

@@ -102,6 +102,12 @@ TEST(Expansion, OffsetsAndScalesOfTwoLevels) {
                                                            Expandable::kClosely);
 }
 
+TEST(Expansion, WeightsThatRoundToInt8) {
+  expect_expands<Real::kF32,
+                 RecordFormat{Element::kInteger, 4, 128, 8, ScaleKind::kF16, false, true}>(
+      testing::load_layer_vector("qqq/g128").weight, Expandable::kClosely);
+}
+
 TEST(Expansion, IsRefusedAroundATransform) {
   const Blueprint blueprint =
       blueprint_of(testing::load_layer_vector("exl3-cpu/b3_mcg").weight, kSlotMultiple);
@@ -113,9 +119,14 @@ INSTANTIATE_TEST_SUITE_P(Kernels, TrainingKernels, ::testing::Values("sm_80", "s
 
 TEST_P(TrainingKernels, Compile) {
   const RecordFormat ragged{Element::kInteger, 3, 128, 0, ScaleKind::kF16, true, false, 32};
-  expect_all_clean({expansion_source({Element::kInteger, 4, 128, 8, ScaleKind::kF16}, Real::kBF16),
-                    expansion_source(ragged, Real::kF32), column_solver_source()},
-                   usual_devices(GetParam()).front());
+  std::vector sources{expansion_source(ragged, Real::kF32), column_solver_source()};
+  for (const char* name : {"gptq/v1_b4_g128_sym", "bitsandbytes/nf4_nested_k256", "gguf/iq4_xs",
+                           "gguf/q2_k", "mlx/affine_b3_g64", "qqq/g128"}) {
+    const PackedMatrix matrix(
+        blueprint_of(testing::load_layer_vector(name).weight, kSlotMultiple).matrix);
+    sources.push_back(expansion_source(matrix.records().front(), Real::kBF16));
+  }
+  expect_all_clean(sources, usual_devices(GetParam()).front());
 }
 
 }  // namespace

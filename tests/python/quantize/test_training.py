@@ -33,16 +33,15 @@ ADAPTERS = {
 }
 
 
-def test_every_format_expands_on_the_gpu(gpu):
-    for name in layer_vector_names():
-        stored = layer_vector(name).stored
-        if "nan" in name:  # a GPU refuses those
-            continue
-        layer, exact = stored.layer(gpu), stored.layer().dequantize()
-        assert torch.equal(layer.dequantize().cpu(), exact), name
-        if layer._type.can_expand:
-            dense = gradients.expand(layer._packed, exact, layer._type.id)
-            assert relative_error(dense, exact) <= 2**-10, name
+@pytest.mark.parametrize("name", layer_vector_names())
+def test_every_format_expands_on_the_gpu(gpu, name):
+    stored = layer_vector(name).stored
+    layer, exact = stored.layer(gpu), stored.layer().dequantize()
+    assert torch.equal(layer.dequantize().cpu(), exact)
+    if layer._type.can_expand:
+        assert (
+            relative_error(gradients.expand(layer._packed, exact, layer._type.id), exact) <= 2**-10
+        )
 
 
 @pytest.mark.parametrize(("height", "width"), [(32, 16), (21, 10)])
@@ -140,6 +139,16 @@ def test_an_adapter_on_experts_saves_loads_and_merges(tmp_path):
             again.base_model.model.model.layers[0].mlp.experts.merge(safe_merge)
     again.dequantize()
     assert_same_logits(again.merge_and_unload(), twin)
+
+
+def test_experts_show_their_shape_but_hold_and_save_nothing_more(tmp_path):
+    model, twin = pair_for(tmp_path, "qwen3_moe", "cpu")
+    assert model.num_parameters() == twin.num_parameters()
+    assert not any(key.endswith(tuple(STACKS)) for key in model.state_dict())
+    model.load_state_dict(model.state_dict())
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    for target in (torch.bfloat16, "meta"):
+        assert model.to(target).get_parameter(name).shape == twin.get_parameter(name).shape
 
 
 def test_two_adapters_on_experts_add_up(tmp_path):

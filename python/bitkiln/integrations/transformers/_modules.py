@@ -69,6 +69,11 @@ class PackedExperts(nn.Module):
             sizes = self.num_experts, *(shape[::-1] if kind.is_transposed else shape)
             self._parameters[name] = StackParameter.of(sizes, down._dtype, down._device)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> PackedExperts:
+        super()._apply(fn, recurse)
+        self._add_stack_parameters()  # a move to or from the meta device leaves plain ones
+        return self
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_kind" not in state:  # an earlier release pickled it
