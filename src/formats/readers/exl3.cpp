@@ -33,6 +33,10 @@ ModuleSummary summarize(const Module& module) {
   const int64_t columns = tiles.dim(0) * trellis::kTileSide;
   const int64_t channels = tiles.dim(1) * trellis::kTileSide;
   const int64_t bits = tiles.dim(2) / 16;
+  if (tiles.dim(2) % 16 == 8) {
+    refuse("trellis is {}, which means {}.5 bits; half bits are not supported", tiles.describe(),
+           bits);
+  }
   if (columns % kHadamardBlock != 0 || channels % kHadamardBlock != 0 || tiles.dim(2) % 16 != 0 ||
       bits > 8) {
     refuse(

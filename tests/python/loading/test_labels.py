@@ -7,7 +7,7 @@ import torch
 
 import bitkiln
 from bitkiln._commands import main
-from layers import E2M1, Stored, activations, assert_matches, awq, fp8, gptq, pack_words
+from layers import E2M1, Stored, activations, assert_matches, awq, exl3, fp8, gptq, pack_words
 from models import (
     assert_same_logits,
     load_dense,
@@ -123,6 +123,13 @@ def test_a_model_gives_its_twins_logits_and_is_saved_as_it_was(tmp_path, label):
 def test_other_labels_are_refused_by_name(config, message):
     with pytest.raises(bitkiln.FormatError, match=message):
         bitkiln.Linear.from_tensors(gptq().tensors, config)
+
+
+def test_exl3_at_half_bits_is_refused_by_name():
+    stored = exl3(bits=4)
+    stored.tensors["trellis"] = stored.tensors["trellis"][..., :56].contiguous()
+    with pytest.raises(bitkiln.FormatError, match=r"3\.5 bits; half bits"):
+        stored.layer()
 
 
 def write_mlx(root, family):
