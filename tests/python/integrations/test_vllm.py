@@ -69,7 +69,8 @@ def jobs_for(pair, **settings):
 
 
 def test_every_format_loads(tmp_path, load):
-    vectors = [layer_vector(name) for name in layer_vector_names()]
+    refused = ("gguf/", "mlx/", "bitsandbytes/")
+    vectors = [layer_vector(name) for name in layer_vector_names() if not name.startswith(refused)]
     vectors = [vector for vector in vectors if "dynamic" not in vector.stored.config]
     for index, vector in enumerate(vectors):
         n, k = vector.stored.weight.shape

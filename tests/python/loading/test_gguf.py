@@ -12,6 +12,7 @@ from bitkiln._commands import main
 from bitkiln._nn.fusion import FusedPart
 from bitkiln.integrations.transformers._outlines import model_outlines
 from bitkiln.integrations.transformers._request import Request
+from bitkiln.integrations.vllm._catalog import open_checkpoint
 from layers import VECTORS, relative_error
 from models import PROMPT, assert_same_logits, load_dense, logits, placement
 
@@ -244,6 +245,11 @@ def test_warm_finds_the_layers_that_loading_makes():
     outlines = model_outlines(bitkiln.Checkpoint(K_QUANTS), Request(), models := [])
     assert {LayerType.of(w, "cpu", use.options).describe() for w, use in outlines} == packed
     assert isinstance(models[0].lm_head, bitkiln.Linear)
+
+
+def test_the_plugin_for_vllm_refuses_it_by_name():
+    with pytest.raises(bitkiln.Error, match="format gguf, which the plugin for vLLM does not load"):
+        open_checkpoint(str(K_QUANTS))
 
 
 def test_inspect_names_the_types(capsys):
