@@ -3,13 +3,12 @@
 import json
 from pathlib import Path
 
-# Each holds a quantization config, which some reader prefers to the one in config.json.
-QUANTIZATION_CONFIGS = (
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-    "quantization_config.json",
-)
+from bitkiln._binding.format_names import config_files
+
+
+def quantization_configs() -> list[str]:
+    """Each holds a quantization config, which some library prefers to the one in config.json."""
+    return [*config_files(), "quantization_config.json"]
 
 
 def indexed_files(index: Path) -> set[str]:

@@ -82,6 +82,17 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_describe(bitkiln_layer
   return guard([&] { return_text(find_layer_type(type).blueprint.matrix.describe(), result); });
 }
 
+BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_summary(bitkiln_layer_type type,
+                                                                  const char** result) {
+  return guard([&] { return_text(find_layer_type(type).summary(), result); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_check_stackable(bitkiln_layer_type first,
+                                                               bitkiln_layer_type other,
+                                                               int64_t index) {
+  return guard([&] { check_stackable(find_layer_type(first), find_layer_type(other), index); });
+}
+
 BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_warm(bitkiln_layer_type type,
                                                                bitkiln_dtype dtype,
                                                                const char* arch, int32_t is_stack,

@@ -73,15 +73,33 @@ bitkiln_status bitkiln_weight_shard(const bitkiln_weight* weight, int32_t dim, i
   });
 }
 
+namespace {
+
+Weight concatenated(const bitkiln_weight* const* parts, int64_t count) {
+  if (count < 1) fail("cannot concatenate {} weights", count);
+  std::vector<Weight> weights;
+  for (const bitkiln_weight* part : std::span(&required(parts, "parts"), count)) {
+    weights.push_back(required(part, "a part").value);
+  }
+  return concat(weights);
+}
+
+}  // namespace
+
 bitkiln_status bitkiln_weight_concat(const bitkiln_weight* const* parts, int64_t count,
                                      bitkiln_weight** whole) {
+  return guard([&] { return_weight(concatenated(parts, count), whole); });
+}
+
+// Gives null for parts that differ. Any other failure, such as a lack of memory, is an error.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_weight_concat_if_alike(
+    const bitkiln_weight* const* parts, int64_t count, bitkiln_weight** whole) {
   return guard([&] {
-    if (count < 1) fail("cannot concatenate {} weights", count);
-    std::vector<Weight> weights;
-    for (const bitkiln_weight* part : std::span(&required(parts, "parts"), count)) {
-      weights.push_back(required(part, "a part").value);
+    try {
+      return_weight(concatenated(parts, count), whole);
+    } catch (const CannotConcat&) {
+      *whole = nullptr;
     }
-    return_weight(concat(weights), whole);
   });
 }
 

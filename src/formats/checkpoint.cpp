@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "formats/config/names.hpp"
 #include "formats/containers/mapped_file.hpp"
 #include "formats/gguf_model/gguf_model.hpp"
 #include "formats/json.hpp"
@@ -39,12 +40,12 @@ std::optional<FoundConfig> member_of(const std::optional<FoundConfig>& file, std
 
 std::optional<FoundConfig> find_config(const fs::path& directory,
                                        const std::optional<FoundConfig>& model) {
-  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+  for (const char* name : kQuantizersConfigFiles) {
     if (auto file = read_json_file(directory / name)) return file;
   }
   if (auto found = member_of(model, "quantization_config")) return found;
   if (auto found = member_of(member_of(model, "text_config"), "quantization_config")) return found;
-  auto found = member_of(read_json_file(directory / "hf_quant_config.json"), "quantization");
+  auto found = member_of(read_json_file(directory / kModelOptConfigFile), "quantization");
   if (found) {
     found->object.erase("quant_method");
     found->object.add("quant_method", Json::string("modelopt"));

@@ -69,6 +69,11 @@ void check_host_memory(const LayerType& type, std::span<const std::byte> packed)
 
 }  // namespace
 
+std::string LayerType::summary() const {
+  return text("[{}, {}] in {} bytes ({})", blueprint.out_features(), blueprint.in_features(), bytes,
+              blueprint.matrix.describe());
+}
+
 void LayerType::prepare(DType dtype, int device, bool routed) const {
   check_activations(dtype);
   routed ? backend->prepare_routed(dtype, device) : backend->prepare(dtype, device);
@@ -105,6 +110,12 @@ const LayerType& find_layer_type(int64_t id) {
   const LayerType* type = registry().find(id);
   if (type == nullptr) fail("this process knows no layer type {}", id);
   return *type;
+}
+
+void check_stackable(const LayerType& first, const LayerType& other, int64_t index) {
+  if (other.id == first.id) return;
+  fail("experts must share one shape and format, but expert 0 is {} and expert {} is {}",
+       first.summary(), index, other.summary());
 }
 
 std::shared_ptr<std::byte> allocate_on_host(int64_t bytes) {

@@ -36,6 +36,7 @@ struct LayerType {
          on_gpu() ? "float16 or bfloat16 on a GPU" : "float32, float16 or bfloat16");
   }
 
+  std::string summary() const;  // for messages
   void prepare(DType dtype, int device, bool routed = false) const;
   std::string explain(int64_t rows, DType dtype, int device) const;
 };
@@ -46,6 +47,9 @@ const LayerType& layer_type_of(const Weight& weight, int32_t device_type,
 
 // Throws if this process has not asked for that type.
 const LayerType& find_layer_type(int64_t id);
+
+// Throws unless expert `index`, of type `other`, can be in a stack whose first is of type `first`.
+void check_stackable(const LayerType& first, const LayerType& other, int64_t index);
 
 // Aligned for packed weights.
 std::shared_ptr<std::byte> allocate_on_host(int64_t bytes);

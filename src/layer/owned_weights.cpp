@@ -14,19 +14,9 @@ const LayerType& common_type(Weights weights, bitkiln_device device, const Layer
   const auto type_of = [&](size_t i) -> const LayerType& {
     return layer_type_of(*weights[i], device.type, options);
   };
-  const auto summary = [](const LayerType& type) {
-    const Blueprint& blueprint = type.blueprint;
-    return text("[{}, {}] in {} bytes ({})", blueprint.out_features(), blueprint.in_features(),
-                type.bytes, blueprint.matrix.describe());
-  };
   const LayerType& first = type_of(0);
   if (first.on_gpu()) cuda::device(device.index);  // fails before the work of packing
-  for (size_t i = 1; i < weights.size(); ++i) {
-    if (const LayerType& other = type_of(i); other.id != first.id) {
-      fail("experts must share one shape and format, but expert 0 is {} and expert {} is {}",
-           summary(first), i, summary(other));
-    }
-  }
+  for (int64_t i = 1; i < std::ssize(weights); ++i) check_stackable(first, type_of(i), i);
   return first;
 }
 

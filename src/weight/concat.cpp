@@ -122,7 +122,8 @@ ScaleTable join_tables(const Parts& parts, ScaleTable Weight::*member, int64_t c
   for (const Weight& part : parts) {
     const ScaleTable& table = part.*member;
     if (table && table.divides != model.divides) {
-      fail("cannot concatenate the layers: one multiplies by a scale that another divides by");
+      fail<CannotConcat>(
+          "cannot concatenate the layers: one multiplies by a scale that another divides by");
     }
     keeps_type = keeps_type && table && table.values.dtype() == model.values.dtype() &&
                  table.encoding == model.encoding;
@@ -149,7 +150,7 @@ ScaleTable join_tables(const Parts& parts, ScaleTable Weight::*member, int64_t c
 Tensor zero_point_table(const Weight& weight) {
   if (weight.zero_points) return weight.zero_points;
   if (weight.codes.runs.size() > 1) {
-    fail("cannot concatenate the layers: only some have a table of zero points");
+    fail<CannotConcat>("cannot concatenate the layers: only some have a table of zero points");
   }
   Tensor table = Tensor::zeros(DType::kU8, {weight.codes.channels, weight.groups});
   std::fill_n(table.mutable_data<uint8_t>(), table.size(), weight.codes.runs.front().zero_point);
@@ -210,12 +211,13 @@ Weight concat(std::span<const Weight> parts) {
   joined.codes.channels = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
     if (const std::string cause = difference(parts[i], parts.front()); !cause.empty()) {
-      fail("cannot concatenate the layers: compared with layer 0, layer {} {}", i, cause);
+      fail<CannotConcat>("cannot concatenate the layers: compared with layer 0, layer {} {}", i,
+                         cause);
     }
     const Weight& part =
         unpadded.emplace_back(shard(parts[i], 0, 0, parts[i].out_features, one_thread()));
     if (part.out_features != part.codes.channels && i + 1 < parts.size()) {
-      fail(
+      fail<CannotConcat>(
           "cannot concatenate the layers: layer {} needs its {} outputs padded to {}, so it can "
           "only be the last",
           i, part.out_features, part.codes.channels);
@@ -224,8 +226,8 @@ Weight concat(std::span<const Weight> parts) {
     joined.codes.channels += part.codes.channels;
   }
   if (joined.codes.channels > kMaxFeatures) {
-    fail("cannot concatenate the layers: {} outputs are above the limit of {}",
-         joined.codes.channels, kMaxFeatures);
+    fail<CannotConcat>("cannot concatenate the layers: {} outputs are above the limit of {}",
+                       joined.codes.channels, kMaxFeatures);
   }
   joined.codes.words = stack(unpadded, [](const Weight& part) { return part.codes.words; });
   join_zero_points(unpadded, joined);

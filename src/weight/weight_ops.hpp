@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "base/error.hpp"
 #include "base/threads.hpp"
 #include "weight/weight.hpp"
 
@@ -28,8 +29,13 @@ Weight select_outputs(const Weight& weight, std::span<const int32_t> outputs);
 // an expert that calibration never reached, and a stack of experts needs them all alike.
 Weight generalized(Weight weight, const Weight& other);
 
+class CannotConcat : public Error {
+ public:
+  using Error::Error;
+};
+
 // One weight with the outputs of each part in turn. If the parts do not treat their inputs alike,
-// the Error names the part and the difference.
+// CannotConcat names the part and the difference.
 Weight concat(std::span<const Weight> parts);
 
 }  // namespace bitkiln

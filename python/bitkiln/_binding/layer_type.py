@@ -52,6 +52,8 @@ _explain = function(
 )
 _describe = function("bitkiln_private_layer_type_describe", c_int64, result=c_char_p)
 _expandability = function("bitkiln_private_layer_type_expandability", c_int64, result=c_int32)
+_summary = function("bitkiln_private_layer_type_summary", c_int64, result=c_char_p)
+_check_stackable = function("bitkiln_private_check_stackable", c_int64, c_int64, c_int64)
 _warm = function(
     "bitkiln_private_layer_type_warm", c_int64, c_int32, c_char_p, c_int32, result=WarmCounts
 )
@@ -109,9 +111,11 @@ class LayerType:
         return str(_describe(self.id))
 
     def summary(self) -> str:
-        return (
-            f"[{self.out_features}, {self.in_features}] in {self.nbytes} bytes ({self.describe()})"
-        )
+        return str(_summary(self.id))
+
+    def check_stackable(self, other: LayerType, index: int) -> None:
+        """Raises unless expert `index` can be in a stack whose first is of this type."""
+        _check_stackable(self.id, other.id, index)
 
     def prepare(self, dtype: torch.dtype, device: torch.device, routed: bool) -> None:
         _prepare(self.id, dtype_code(dtype), device.index or 0, int(routed))

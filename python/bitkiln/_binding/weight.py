@@ -32,6 +32,9 @@ _dequantize = function("bitkiln_weight_dequantize", c_void_p, POINTER(View), c_v
 _shard = function(
     "bitkiln_weight_shard", c_void_p, c_int32, c_int64, c_int64, c_void_p, result=c_void_p
 )
+_concat_if_alike = function(
+    "bitkiln_private_weight_concat_if_alike", POINTER(c_void_p), c_int64, result=c_void_p
+)
 _concat = function("bitkiln_weight_concat", POINTER(c_void_p), c_int64, result=c_void_p)
 _save = function("bitkiln_weight_save", c_void_p, _Write, c_void_p)
 _load = function("bitkiln_weight_load", c_void_p, c_int64, result=c_void_p)
@@ -103,10 +106,9 @@ class Weight(Handle):
     @staticmethod
     def fused_if_possible(parts: list[Weight]) -> list[Weight]:
         """Their concatenation; or the parts, if they differ in settings or in their transforms."""
-        try:
-            return [Weight.concat(parts)] if len(parts) > 1 else parts
-        except Error:
-            return parts
+        pointers = (c_void_p * len(parts))(*(part._as_parameter_ for part in parts))
+        whole = _concat_if_alike(pointers, len(parts)) if len(parts) > 1 else None
+        return [Weight(whole)] if whole else parts
 
     def saved(self) -> torch.Tensor:
         """The versioned bytes that state dicts and pickles hold."""

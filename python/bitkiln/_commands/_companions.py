@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from bitkiln._errors import FormatError
-from bitkiln._file_names import QUANTIZATION_CONFIGS, indexed_files
+from bitkiln._file_names import indexed_files, quantization_configs
 from bitkiln._replacement import WORK_DIRECTORY, stands_for_no_file
 
 # Copies of the model's weights in other containers, and their indexes. A folder such as 2_Dense/
@@ -23,10 +23,13 @@ OTHER_WEIGHTS = (
 _WEIGHTS = (*OTHER_WEIGHTS, "model[.-]*safetensors", "consolidated*.safetensors")
 _INDEXES = ("*.safetensors.index*.json", "*.bin.index*.json", "*.h5.index.json")
 
-# They describe the old weights, and would outrank the new config.
-_CONFIGS = ("config.json", *QUANTIZATION_CONFIGS)
 # What git, the hub's client and bitkiln keep for themselves.
 _BOOKKEEPING = (".git", ".cache", WORK_DIRECTORY, ".bitkiln-partial-*")
+
+
+def _is_config(name: str) -> bool:
+    """It describes the old weights, and would outrank the new config."""
+    return name in ("config.json", *quantization_configs())
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
@@ -56,7 +59,7 @@ class Companions:
         found, read = Companions(directory, [], []), _files_read(source)
         for path in _walk(directory, {directory.resolve(), output.resolve()}):
             name = path.relative_to(directory).as_posix()
-            if name in read or name in _CONFIGS or ("/" not in name and _matches(name, _INDEXES)):
+            if name in read or _is_config(name) or ("/" not in name and _matches(name, _INDEXES)):
                 continue
             if path.is_dir() or (path.is_file() and not _matches(name, _WEIGHTS)):
                 found.paths.append(name)

@@ -95,11 +95,7 @@ class Experts(PackedModule):
         )
         stack[0, : layer_type.nbytes] = first
         for index, (other, packed) in enumerate(packings, 1):
-            if other != layer_type:
-                raise Error(
-                    "experts must share one shape and format, but expert 0 is "
-                    f"{layer_type.summary()} and expert {index} is {other.summary()}"
-                )
+            layer_type.check_stackable(other, index)
             stack[index, : layer_type.nbytes] = packed
         return layer_type, stack
 

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/error.hpp"
+#include "formats/config/names.hpp"
 #include "formats/config/rules.hpp"
 #include "formats/readers/readers.hpp"
 
@@ -120,9 +121,16 @@ void read_modelopt_keys(const Json& config, Settings& settings) {
   settings.format = "mixed";
 }
 
+bool names_auto_round(std::string_view method) {
+  return is_one_of(method, {"auto-round", "intel/auto-round"});
+}
+
 bool is_auto_round(const Json& config) {
-  return is_one_of(word_at(config, {"quant_method"}).value_or(""),
-                   {"auto-round", "intel/auto-round"});
+  return names_auto_round(word_at(config, {"quant_method"}).value_or(""));
+}
+
+std::string_view usual_name_of(std::string_view method) {
+  return method == "gptqmodel" ? "gptq" : method == "fbgemm_fp8" ? "fp8" : method;
 }
 
 // AutoRound packs its integers as AutoGPTQ or AutoAWQ does.
@@ -180,14 +188,13 @@ Settings identify(const Json& config, std::string_view source) {
     method = method_of_auto_round(config);
     format.clear();
   }
-  if (method == "fbgemm_fp8") method = "fp8";
   if (word_at(config, {"backend"}) == "llm-awq") {
     method = "awq";
     format = "llm-awq";
   }
   if (method.empty() && config.find("quant_algo") != nullptr) method = "modelopt";
   if (method.empty()) method = is_awq_format(format) ? "awq" : "gptq";
-  if (method == "gptqmodel") method = "gptq";
+  method = std::string(usual_name_of(method));
 
   settings.format = method;
   if (method == "gptq") {
@@ -244,6 +251,10 @@ bool is_planar(const ConfigRules& rules) {
 }
 
 }  // namespace
+
+bool is_known_method(std::string_view name) {
+  return names_auto_round(name) || has_a_reader(usual_name_of(name));
+}
 
 Config Config::parse(std::string_view json, std::string_view source) {
   if (std::ssize(json) > kMaxConfigBytes) {

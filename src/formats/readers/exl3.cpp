@@ -5,7 +5,7 @@
 // EXL3: y = H(H(x ∘ suh) · Q) ∘ svh, where H is a Hadamard transform of each 128 entries. K and N
 // are padded to multiples of 128.
 //
-//   trellis    [K/16, N/16, 16b]  the tiles of Q (see core/trellis.hpp)
+//   trellis    [K/16, N/16, 16b]  the tiles of Q (see weight/trellis.hpp)
 //   suh, svh   [K], [N]           old files have only signs instead, a bit each, in su and sv
 //   mcg, mul1  one number         selects that codebook, and holds its multiplier
 namespace bitkiln {

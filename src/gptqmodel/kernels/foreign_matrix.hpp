@@ -156,7 +156,7 @@ BITKILN_INLINE const u32* trellis_tile(const ForeignMatrix& matrix, int bits, in
   return matrix.words + (i64{step} * matrix.strips() + strip) * 8 * bits;
 }
 
-// See core/trellis.hpp.
+// See weight/trellis.hpp.
 BITKILN_INLINE u32 trellis_state_at(const ForeignMatrix& matrix, int bits, u32 k, u32 n) {
   const u32* tile = trellis_tile(matrix, bits, k / kStepSlots, n / kStripChannels);
   const int index = n % 8 * 32 + k % 8 / 2 * 8 + n / 8 % 2 * 4 + k / 8 % 2 * 2 + k % 2;

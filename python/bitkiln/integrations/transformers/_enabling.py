@@ -12,14 +12,13 @@ from typing import Any
 from transformers import modeling_utils
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from bitkiln._binding.format_names import is_known_method
 from bitkiln.integrations.transformers._entry import hide_stored_config, stored_config
 from bitkiln.integrations.transformers._quantizer import RequestConfig
 from bitkiln.integrations.transformers._request import Request
 
-_METHODS = frozenset(
-    {"gptq", "gptqmodel", "awq", "compressed-tensors", "exl2", "exl3", "qqq", "paroquant"}
-    | {"fp8", "modelopt", "mxfp4"}
-)
+# Transformers runs these in its own way, which enabling leaves alone.
+_LEFT_TO_TRANSFORMERS = ("bitsandbytes", "gguf", "mlx")
 
 
 @dataclasses.dataclass
@@ -50,11 +49,12 @@ def _method_of(config: Any) -> str:
 def _choose(choose: Any, config: Any, given: Any, *others: Any, **keywords: Any) -> Any:
     attempt, method = _attempt.get(), _method_of(config)
     is_for_transformers = (
-        getattr(given, "dequantize", False)
+        method in _LEFT_TO_TRANSFORMERS
+        or getattr(given, "dequantize", False)
         or getattr(config, "distributed_config", None) is not None
         or keywords.get("gguf_file") is not None
     )
-    if attempt and attempt.may_take and method in _METHODS and not is_for_transformers:
+    if attempt and attempt.may_take and is_known_method(method) and not is_for_transformers:
         attempt.taken_method = method
         hide_stored_config(config)
         given = RequestConfig(Request(), is_by_enable=True)

@@ -12,6 +12,7 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
+from bitkiln._binding.format_names import config_files
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._gguf import open_gguf
@@ -95,7 +96,7 @@ def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:
         config = read_config(os.fspath(given or name), trusts_code, **hub)
         chosen = model_class(config, trusts_code)
         config = _config_for(chosen, config, given or name, keywords)
-    for file in _model_files.CONFIG_FILES:
+    for file in config_files():  # Transformers does not download these
         _model_files.find_file(name, file, hub)
     hide_stored_config(config)
     if keywords.get("variant") is None:
@@ -184,7 +185,7 @@ def is_dense(name: str, config: Any) -> bool:
         if not checkpoint.modules:
             checkpoint._check_nothing_is_left()
         return not checkpoint.modules
-    files = (_model_files.find_file(name, file, {}) for file in _model_files.CONFIG_FILES)
+    files = (_model_files.find_file(name, file, {}) for file in config_files())
     is_mlx = getattr(config, "quantization", None) is not None
     return stored_config(config) is None and not is_mlx and not any(files)
 

@@ -17,8 +17,6 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._marked_json import is_marked, without_marks
 
-# Transformers does not download these, and they take precedence over config.json.
-CONFIG_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 _INDEX = "model.safetensors.index.json"
 _HUB_KEYWORDS = (

@@ -4,8 +4,8 @@
 #include "cpu/simd/vector.hpp"
 #include "weight/trellis.hpp"
 
-// Decodes what core/trellis.hpp describes. A lane follows 32 consecutive states of a tile, which
-// are the 16 slots of two channels, 8 apart. The last rounding, to fp16, is left out.
+// Decodes what weight/trellis.hpp describes. A lane follows 32 consecutive states of a tile, which
+// are the 16 slots of two channels, 8 apart.
 namespace bitkiln::cpu::BITKILN_ISA {
 
 // The fp16 number that the 3inst and mcg codebooks make of a hash's top half. It is always normal.
@@ -16,7 +16,7 @@ BITKILN_INLINE F32 hashed_half(U32 hash) {
 }
 
 template <Element kCodebook>
-BITKILN_INLINE F32 trellis_value(U32 state) {
+BITKILN_INLINE F32 unrounded_trellis_value(U32 state) {
   if constexpr (kCodebook == Element::kTrellisMul1) {
     const U32 hash = state * trellis::kMul1Multiplier;
     const U32 pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
@@ -29,6 +29,11 @@ BITKILN_INLINE F32 trellis_value(U32 state) {
                          : state * trellis::k3InstMultiplier + trellis::k3InstIncrement;
     return hashed_half(hash) + hashed_half(hash << 16);
   }
+}
+
+template <Element kCodebook>
+BITKILN_INLINE F32 trellis_value(U32 state) {
+  return from_half(to_half(unrounded_trellis_value<kCodebook>(state)));
 }
 
 constexpr int kTrellisLanes = kPanel / 2;

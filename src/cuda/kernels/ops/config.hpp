@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/linear/config.hpp"
 
-// What the host and the decoder's kernels agree on. core/step_ops.hpp defines the operations.
+// What the host and the decoder's kernels agree on. backend/step_ops.hpp defines the operations.
 namespace bitkiln::cuda {
 
 using Half = unsigned short;  // the bits of a float16 or a bfloat16

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
-from bitkiln._file_names import QUANTIZATION_CONFIGS, indexed_files
+from bitkiln._file_names import indexed_files, quantization_configs
 
 _SHARD = r"(-\d{5}-of-\d{5})?\.safetensors"
 
@@ -23,7 +23,7 @@ def superseded_files(directory: Path, variant: str | None) -> list[str]:
     weights |= {name for name in indexed_files(directory / index) if name.endswith(".safetensors")}
     if not variant and not weights:
         weights = _weights_under_other_names(directory, present)
-    configs = ["config.json", *QUANTIZATION_CONFIGS, "generation_config.json"]
+    configs = ["config.json", *quantization_configs(), "generation_config.json"]
     return [*configs, index, *sorted(weights & present)]
 
 

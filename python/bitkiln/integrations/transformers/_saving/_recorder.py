@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from bitkiln._binding.views import _DTYPES, stored_outline, stored_tensor
 from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
-from bitkiln._file_names import QUANTIZATION_CONFIGS
+from bitkiln._file_names import quantization_configs
 from bitkiln.integrations.transformers._accounting import is_saved_class
 from bitkiln.integrations.transformers._plan import Plan
 from bitkiln.integrations.transformers._request import Request
@@ -78,7 +78,7 @@ class Recorder:
                 value = with_elements(model, key, model.get_parameter_or_buffer(key))
                 self._members[key] = Member(fingerprint_of(value)), modules, route.tensor_names()
             self._take_fingerprints(route.tensor_names())
-        paths = (self._directory / name for name in ("config.json", *QUANTIZATION_CONFIGS))
+        paths = (self._directory / name for name in ("config.json", *quantization_configs()))
         configs = {p.name: p.read_text("utf-8-sig", "replace") for p in paths if p.is_file()}
         unused = self._unused(model, json.loads(configs.get("config.json", "{}")))
         self._take_fingerprints(unused)
