@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "base/error.hpp"
@@ -11,6 +12,16 @@
 #include "weight/reference.hpp"
 
 namespace bitkiln::testing {
+namespace {
+
+// A kernel that reads a table on the stack before filling it then meets NaN, and not chance zeros.
+[[gnu::noinline]] void poison_stack() {
+  std::array<std::byte, 256 << 10> below;
+  below.fill(std::byte{0xFF});
+  asm volatile("" : : "r"(below.data()) : "memory");
+}
+
+}  // namespace
 
 FencedBuffer::FencedBuffer(int64_t bytes) {
   const int64_t page = getpagesize();
@@ -67,6 +78,7 @@ Tensor CpuLayer::operator()(const Tensor& x, const Threads& threads) const {
   call.context.threads = &threads;
   const FencedBuffer workspace(backend_->workspace_bytes(call));
   call.workspace = workspace.data();
+  poison_stack();
   backend_->multiply(call);
   return Tensor::view(x.dtype(), outline.shape(), output.data()).clone();
 }

@@ -145,7 +145,7 @@ class SpanMultiplier {
       const int entries = kSpan / segment.unit * kPanel;
       if (kernel.repeats_zero_points) {
         std::memset(offsets_.data(), segment.zero_point, entries * sizeof(float));
-      } else if (has_offsets || format.rounds_to_int8) {
+      } else if (has_offsets || format.rounds_to_int8 || kernel.subtracts_zero_points) {
         std::fill_n(offsets_.data(), entries, static_cast<float>(tables_.offset));
       }
     }

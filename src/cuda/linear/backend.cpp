@@ -8,6 +8,7 @@
 
 #include "base/environment.hpp"
 #include "base/error.hpp"
+#include "cuda/linear/expansion.hpp"
 #include "cuda/linear/launch_sequence.hpp"
 #include "cuda/linear/rounding.hpp"
 
@@ -193,7 +194,16 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
                 const std::string& arch, bool routed) {
   const CudaBackend backend(blueprint, options);
   return warm(arch, [&](const Target& target) {
-    return backend.sequence_on(target.device, dtype, target.portable)->sources(routed);
+    std::vector<KernelSource> sources =
+        backend.sequence_on(target.device, dtype, target.portable)->sources(routed);
+    const PackedMatrix matrix = packed_matrix(blueprint, options);
+    if (expandability(blueprint, matrix) == Expandable::kNo) return sources;
+    // A backward pass expands the weight to x's type, and dequantize() by default to float32.
+    for (const RecordFormat& record : matrix.records()) {
+      for (const Real type : {activation_type(dtype), Real::kF32})
+        sources.push_back(expansion_source(record, type));
+    }
+    return sources;
   });
 }
 

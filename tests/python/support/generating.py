@@ -1,7 +1,5 @@
 """Holds model.generate() against Transformers' own code on the same model."""
 
-import contextlib
-
 import pytest
 import torch
 import transformers
@@ -10,6 +8,7 @@ import bitkiln
 from bitkiln.integrations.transformers.generation import _generate, _loop
 from bitkiln.integrations.transformers.generation._plan import record_of
 from layers import relative_error
+from models import router_margins
 
 NATIVE, GRAPH, ORDINARY = _generate.NATIVE, _generate.GRAPH, _generate.ORDINARY
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
@@ -56,26 +55,6 @@ def following(sequences):
 def assert_close(ours, theirs, model):
     # In float16 Transformers' own code rounds at every step of every block.
     assert relative_error(ours, theirs) <= (1e-4 if model.dtype == torch.float32 else 2e-2)
-
-
-@contextlib.contextmanager
-def router_margins(model):
-    """For each call of a 16-bit router, by how many roundings of its largest logit each token's
-    last expert beats the next."""
-    margins = []
-
-    def note(router, arguments):
-        x = arguments[0].flatten(0, -2)
-        logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None)).float()
-        best = logits.topk(min(router.top_k + 1, logits.shape[1])).values
-        rounding = logits.abs().max() * torch.finfo(x.dtype).eps
-        margins.append(((best[:, -2] - best[:, -1]) / rounding).cpu())
-
-    routers = (m for m in model.modules() if type(m).__name__.endswith("TopKRouter"))
-    hooks = [m.register_forward_pre_hook(note) for m in routers if m.weight.itemsize == 2]
-    yield margins
-    for hook in hooks:
-        hook.remove()
 
 
 def decided_steps(margins, steps, batch):

@@ -1,5 +1,6 @@
 """Small random checkpoints, each with a dense twin that has exactly the same weights."""
 
+import contextlib
 import json
 import re
 
@@ -91,10 +92,38 @@ def logits(model):
         return model(PROMPT.to(model.device)).logits
 
 
+@contextlib.contextmanager
+def router_margins(model):
+    """For each call of a 16-bit router, by how many roundings of its largest logit each token's
+    last expert beats the next."""
+    margins = []
+
+    def note(router, arguments):
+        x = arguments[0].flatten(0, -2)
+        logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None)).float()
+        best = logits.topk(min(router.top_k + 1, logits.shape[1])).values
+        rounding = logits.abs().max() * torch.finfo(x.dtype).eps
+        margins.append(((best[:, -2] - best[:, -1]) / rounding).cpu())
+
+    routers = (m for m in model.modules() if type(m).__name__.endswith("TopKRouter"))
+    hooks = [m.register_forward_pre_hook(note) for m in routers if m.weight.itemsize == 2]
+    yield margins
+    for hook in hooks:
+        hook.remove()
+
+
 def assert_same_logits(model, twin):
     # In float16 the twin rounds too, at every step of both layers.
     limit = 2e-3 if model.dtype == torch.float32 else 2e-2
-    assert relative_error(logits(model), logits(twin)) <= limit
+    with router_margins(twin) as margins:
+        expected = logits(twin)
+    # Where a router is at a tie, either expert is a right choice.
+    is_decided = torch.ones(PROMPT.numel(), dtype=torch.bool)
+    for margin in margins:
+        is_decided &= margin > 2
+    assert is_decided.float().mean() > 0.5
+    actual, expected = (x.flatten(0, 1)[is_decided.to(x.device)] for x in (logits(model), expected))
+    assert relative_error(actual, expected) <= limit
 
 
 def write_tokenizer(directory):
