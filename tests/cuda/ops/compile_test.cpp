@@ -133,6 +133,23 @@ TEST(DecoderFusion, Float16KeepsItsNormsApart) {
   EXPECT_THAT(labels_for(model, 1, 1), Not(Contains(HasSubstr("residual"))));
 }
 
+TEST(DecoderWarming, CoversAnyBatchAndPrompt) {
+  const Target target = target_like("sm_90a");
+  for (const model::Model& model : {llama(), qwen3_moe(), gpt_oss(), qwen3_5()}) {
+    std::set<std::string> warmed;
+    const std::vector<ops::Step> steps = model::outline_steps(model, std::array<int64_t, 1>{64});
+    for (const KernelSource& source : kernels_of(steps, target)) warmed.insert(source.text);
+    for (const int64_t batch : {1, 2, 3, 16, 17, 40, 255}) {
+      for (const int64_t tokens : {1, 2, 7, 20, 33, 128, 300, 1025, 2000, 4096}) {
+        if (batch * tokens > 4096) continue;
+        for (const KernelSource& source : kernels_for(model, batch, tokens, target))
+          EXPECT_TRUE(warmed.contains(source.text))
+              << batch << " x " << tokens << ": " << source.label;
+      }
+    }
+  }
+}
+
 using DecoderCompiles = testing::Compiles;
 INSTANTIATE_TEST_SUITE_P(Kernels, DecoderCompiles, ::testing::Values("sm_80", "sm_90a", "sm_120"));
 

@@ -73,7 +73,8 @@ for batch, length in ((1, 1), (1, 7), (3, 300), (16, 20), (40, 3), (1, 2000)):
 def test_a_cache_warmed_without_a_gpu_serves_generate(tmp_path, gpu, family):
     model = write(tmp_path, family)
     cached = os.environ | {"BITKILN_CACHE_DIR": str(tmp_path / "cache")}
-    warm = ["warm", model, "--arch", machine.device_arch(0), "--dtype", "bfloat16"]
+    arch = f"{machine.device_arch(0)}:{torch.cuda.get_device_properties(0).multi_processor_count}"
+    warm = ["warm", model, "--arch", arch, "--dtype", "bfloat16"]
     no_gpu, no_compiles = {"CUDA_VISIBLE_DEVICES": ""}, {"BITKILN_CACHE_ONLY": "1"}
     subprocess.run([sys.executable, "-m", "bitkiln", *warm], env=cached | no_gpu, check=True)
     subprocess.run([sys.executable, "-c", _GENERATE, model], env=cached | no_compiles, check=True)
