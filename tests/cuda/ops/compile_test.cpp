@@ -4,6 +4,8 @@
 
 #include <deque>
 
+#include <set>
+
 #include "cuda/compiling.hpp"
 #include "cuda/ops/executable.hpp"
 #include "model/step.hpp"
