@@ -210,7 +210,11 @@ std::vector<ops::Step> outline_steps(const Model& model, std::span<const int64_t
   std::vector<ops::Step> steps;
   // A backend keeps each kernel while the rows grow by an eighth, or more.
   for (int64_t rows = 1; rows <= kMostRows; rows += 1 + rows / 8) {
-    if (rows <= kMostSequences) steps.push_back(outline_step(model, rotary_widths, rows, 1));
+    if (rows <= kMostSequences) {
+      steps.push_back(outline_step(model, rotary_widths, rows, 1));
+      // After a prompt the head has a row for each sequence, and does not apply the norm itself.
+      steps.push_back(outline_step(model, rotary_widths, rows, 2));
+    }
     steps.push_back(outline_step(model, rotary_widths, 1, rows));
   }
   return steps;

@@ -269,7 +269,12 @@ TEST_F(Directory, TakesAFloatWeightForDenseDespiteALeftoverScale) {
 }
 
 TEST_F(Directory, ConvertsTheTransposedWeightsOfGpt2) {
-  const Tensor matrix = random_normal(DType::kF32, {64, 32});
+  // Each output's weights lie on a grid of 8 bits, with a step of its own.
+  Tensor matrix = Tensor::zeros(DType::kF32, {64, 32});
+  for (int64_t i = 0; i < matrix.size(); ++i) {
+    const int64_t code = i < 32 ? -128 : i * 37 % 255 - 127;
+    matrix.mutable_data<float>()[i] = static_cast<float>(code * (1 + i % 32)) / 1024;
+  }
   save("model.safetensors", {{"h.0.mlp.c_fc.weight", matrix}});
   directory_.write("config.json", R"({"model_type": "gpt2"})");
   const Checkpoint dense(root_);
@@ -278,7 +283,7 @@ TEST_F(Directory, ConvertsTheTransposedWeightsOfGpt2) {
   const Checkpoint quantized(root_ / "quantized");
   EXPECT_EQ(quantized.summarize("h.0.mlp.c_fc").in_features, 64);
   const Checkpoint again = converted(plan_dequantization(quantized, DType::kF32));
-  EXPECT_LT(relative_error(again.tensors().at("h.0.mlp.c_fc.weight").load(), matrix), 0.005);
+  EXPECT_EQ(relative_error(again.tensors().at("h.0.mlp.c_fc.weight").load(), matrix), 0);
 }
 
 TEST_F(Directory, RefusesTwoModelsInOne) {

@@ -277,13 +277,21 @@ BITKILN_INLINE u64 cache_policy(bool read_once) {
   return policy;
 }
 
+// TMA's name for this thread block's shared memory. With the cluster's, sm_120 calls a subroutine;
+// the other name needs NVRTC 12.8, as Blackwell does.
+#if __CUDA_ARCH__ >= 1000
+#define BITKILN_OWN_SHARED "shared::cta"
+#else
+#define BITKILN_OWN_SHARED "shared::cluster"
+#endif
+
 BITKILN_INLINE void copy_bulk(u32 destination, const void* source, u32 bytes, u32 barrier,
                               u64 policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
-      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+  asm volatile("cp.async.bulk." BITKILN_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+               "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
 BITKILN_INLINE void prefetch_bulk(const void* source, u32 bytes, u64 policy) {
@@ -298,20 +306,20 @@ BITKILN_INLINE void prefetch_map(const TensorMap& map) {
 
 BITKILN_INLINE void copy_box(u32 destination, const TensorMap& map, int row, int chunk,
                              u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
-      "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d." BITKILN_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
+               "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier)
+               : "memory");
 }
 
 BITKILN_INLINE void copy_box(u32 destination, const TensorMap& map, int row, int chunk, u32 barrier,
                              u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier), "l"(policy)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d." BITKILN_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+               "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
 BITKILN_INLINE void store_matrices_transposed(u32 row_address, const u32 (&matrices)[4]) {

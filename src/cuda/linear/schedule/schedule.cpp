@@ -93,6 +93,7 @@ bool fits_registers(const Problem& problem, const KernelShape& shape) {
   }
   if (problem.format.segments.size() > 1) extra += 8;
   if (shape.routed && shape.scaling == Scaling::kFolded) extra += 8;
+  if (shape.scaling == Scaling::kFolded && !problem.device.has_tma()) extra += 8;  // before Hopper
   if (shape.byte_operands && shape.engine == Engine::kPortable) extra += 28;
   return shape.needed_registers() + extra <= register_limit(shape);
 }
