@@ -1,17 +1,15 @@
-"""Measures a small model on the CPU: perplexity, tokens per second, and the cost of one call.
+"""Measures a small model on the CPU: its perplexity, and the cost of one call.
 
-    PYTHONPATH=python python bench/cpu_model.py [perplexity] [decode] [call] [--model NAME]
+    PYTHONPATH=python python bench/cpu_model.py [perplexity] [call] [--model NAME]
 
 The model is dense, and is rounded to 4 bits in groups of 128 as it loads.
 """
 
 import argparse
-import time
 import timeit
-from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import mean, median, stdev
+from statistics import mean, stdev
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ import transformers
 import bitkiln
 
 WINDOW = 512
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 32, 3
 
 
 def load_models(name: str, dtype: torch.dtype) -> dict[str, Any]:
@@ -52,37 +49,6 @@ def report_perplexity(arguments: argparse.Namespace) -> None:
     print(f"change from int8 activations: {mean(changes):+.2%}, standard error {error:.2%}")
 
 
-class Stopwatch:
-    """A streamer that notes when the prompt and each token came."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        del self.times[0]
-
-
-def tokens_per_second(model: Any, prompt: torch.Tensor) -> float:
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    model.generate(prompt, do_sample=False, streamer=(watch := Stopwatch()), **lengths)
-    return 1 / median(b - a for a, b in pairwise(watch.times))
-
-
-def report_decode(arguments: argparse.Namespace) -> None:
-    """The models take turns, so that a busy spell of the machine does not fall on one alone."""
-    models = load_models(arguments.model, torch.bfloat16)
-    prompt = torch.arange(PROMPT_TOKENS)[None]
-    rates = dict.fromkeys(models, 0.0)
-    for _ in range(ROUNDS):
-        for name, model in models.items():
-            rates[name] = max(rates[name], tokens_per_second(model, prompt))
-    for name, rate in rates.items():
-        print(f"tokens/s, {name}: {rate:.1f}")
-
-
 def report_call(_arguments: argparse.Namespace, side: int = 64, calls: int = 200) -> None:
     for dtype in (torch.float32, torch.bfloat16):
         dense = torch.nn.Linear(side, side, dtype=dtype)
@@ -101,7 +67,7 @@ def report_call(_arguments: argparse.Namespace, side: int = 64, calls: int = 200
 
 
 def main() -> None:
-    reports = {"perplexity": report_perplexity, "decode": report_decode, "call": report_call}
+    reports = {"perplexity": report_perplexity, "call": report_call}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(reports)}; default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
