@@ -13,6 +13,7 @@
 //   scales   [G, N]
 namespace bitkiln {
 namespace {
+namespace awq_gemm_reader {
 
 constexpr std::array<int, 8> kOutputOfNibble{0, 2, 4, 6, 1, 3, 5, 7};
 
@@ -101,9 +102,13 @@ Tensor read_codes(const Module& module, const Codes& /*codes*/, const Threads& t
   return by_channel(module.load("qweight"), threads);
 }
 
+}  // namespace awq_gemm_reader
 }  // namespace
 
-extern const Reader kAwqGemmReader{
-    summarize, read_tables, find_codes, read_codes, {"qweight", "qzeros", "scales"}};
+extern const Reader kAwqGemmReader{awq_gemm_reader::summarize,
+                                   awq_gemm_reader::read_tables,
+                                   awq_gemm_reader::find_codes,
+                                   awq_gemm_reader::read_codes,
+                                   {"qweight", "qzeros", "scales"}};
 
 }  // namespace bitkiln

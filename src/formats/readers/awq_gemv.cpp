@@ -12,6 +12,7 @@
 //                         the offsets -scale · zero, named qzeros or scaled_zeros
 namespace bitkiln {
 namespace {
+namespace awq_gemv_reader {
 
 int64_t padded_groups(const ModuleSummary& summary) {
   const int64_t size = summary.group_size;
@@ -121,14 +122,18 @@ Tensor read_fast_codes(const Module& module, const Codes& codes, const Threads& 
   return words;
 }
 
+}  // namespace awq_gemv_reader
 }  // namespace
 
-extern const Reader kAwqGemvReader{
-    summarize_gemv, read_gemv_tables, find_codes, read_gemv_codes, {"qweight", "qzeros", "scales"}};
-extern const Reader kAwqGemvFastReader{summarize_fast,
-                                       read_fast_tables,
-                                       find_codes,
-                                       read_fast_codes,
+extern const Reader kAwqGemvReader{awq_gemv_reader::summarize_gemv,
+                                   awq_gemv_reader::read_gemv_tables,
+                                   awq_gemv_reader::find_codes,
+                                   awq_gemv_reader::read_gemv_codes,
+                                   {"qweight", "qzeros", "scales"}};
+extern const Reader kAwqGemvFastReader{awq_gemv_reader::summarize_fast,
+                                       awq_gemv_reader::read_fast_tables,
+                                       awq_gemv_reader::find_codes,
+                                       awq_gemv_reader::read_fast_codes,
                                        {"qweight", "qzeros", "scaled_zeros", "scales"}};
 
 }  // namespace bitkiln

@@ -18,6 +18,7 @@
 // At 8 bits, `weight` is int8 [N, K], and SCB [N] is 127 times each row's scale.
 namespace bitkiln {
 namespace {
+namespace bitsandbytes_reader {
 
 constexpr std::string_view kNf4State = "weight.quant_state.bitsandbytes__nf4";
 constexpr std::string_view kFp4State = "weight.quant_state.bitsandbytes__fp4";
@@ -176,19 +177,20 @@ Tensor read_int8_codes(const Module& module, const Codes& codes, const Threads& 
   return word_rows(raised, 8 * codes.columns(), threads);
 }
 
+}  // namespace bitsandbytes_reader
 }  // namespace
 
 extern const Reader kBitsAndBytes4BitReader{
-    summarize_4bit,
-    read_4bit_tables,
+    bitsandbytes_reader::summarize_4bit,
+    bitsandbytes_reader::read_4bit_tables,
     nullptr,
-    read_4bit_codes,
+    bitsandbytes_reader::read_4bit_codes,
     {"weight", "weight.absmax", "weight.quant_map", "weight.nested_absmax",
-     "weight.nested_quant_map", kNf4State, kFp4State}};
-extern const Reader kBitsAndBytesInt8Reader{summarize_int8,
-                                            read_int8_tables,
-                                            find_int8_codes,
-                                            read_int8_codes,
+     "weight.nested_quant_map", bitsandbytes_reader::kNf4State, bitsandbytes_reader::kFp4State}};
+extern const Reader kBitsAndBytesInt8Reader{bitsandbytes_reader::summarize_int8,
+                                            bitsandbytes_reader::read_int8_tables,
+                                            bitsandbytes_reader::find_int8_codes,
+                                            bitsandbytes_reader::read_int8_codes,
                                             {"weight", "SCB", "weight_format"}};
 
 }  // namespace bitkiln

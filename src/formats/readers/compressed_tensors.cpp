@@ -19,6 +19,7 @@
 // spare.
 namespace bitkiln {
 namespace {
+namespace compressed_tensors_reader {
 
 enum class Storage : uint8_t { kPackedIntegers, kBytes, kFloat8, kFloat4 };
 
@@ -275,13 +276,14 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return word_rows(stored, columns * bits, threads);
 }
 
+}  // namespace compressed_tensors_reader
 }  // namespace
 
 extern const Reader kCompressedTensorsReader{
-    summarize,
-    read_tables,
-    find_codes,
-    read_codes,
+    compressed_tensors_reader::summarize,
+    compressed_tensors_reader::read_tables,
+    compressed_tensors_reader::find_codes,
+    compressed_tensors_reader::read_codes,
     {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_global_scale",
      "weight_zero_point", "weight_g_idx"}};
 

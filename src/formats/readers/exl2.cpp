@@ -14,6 +14,7 @@
 //   q_invperm    [K]       the stored row of each input; q_perm, if present, is its inverse
 namespace bitkiln {
 namespace {
+namespace exl2_reader {
 
 std::vector<CodeRun> read_groups(const Module& module) {
   const Tensor stored = module.load("q_groups");
@@ -131,13 +132,14 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return word_rows(transposed(module.load("q_weight"), threads), 32 * codes.row_words(), threads);
 }
 
+}  // namespace exl2_reader
 }  // namespace
 
 extern const Reader kExl2Reader{
-    summarize,
-    read_tables,
-    find_codes,
-    read_codes,
+    exl2_reader::summarize,
+    exl2_reader::read_tables,
+    exl2_reader::find_codes,
+    exl2_reader::read_codes,
     {"q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm", "q_group_map"},
     /*pads_features=*/true};
 

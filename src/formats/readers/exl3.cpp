@@ -10,6 +10,7 @@
 //   mcg, mul1  one number         selects that codebook, and holds its multiplier
 namespace bitkiln {
 namespace {
+namespace exl3_reader {
 
 constexpr int64_t kHadamardBlock = 128;
 
@@ -96,12 +97,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
       .reinterpret(DType::kU32, {codes.channels, codes.row_words()});
 }
 
+}  // namespace exl3_reader
 }  // namespace
 
-extern const Reader kExl3Reader{summarize,
-                                read_tables,
-                                find_codes,
-                                read_codes,
+extern const Reader kExl3Reader{exl3_reader::summarize,
+                                exl3_reader::read_tables,
+                                exl3_reader::find_codes,
+                                exl3_reader::read_codes,
                                 {"trellis", "suh", "svh", "su", "sv", "mcg", "mul1"},
                                 /*pads_features=*/true};
 

@@ -10,6 +10,7 @@
 //   MXFP4 (DeepSeek)  weight [N, K/2]; scale e8m0 [N, K/32]
 namespace bitkiln {
 namespace {
+namespace fp4_reader {
 
 constexpr int64_t kNvfp4Group = 16;
 constexpr int64_t kMxGroup = 32;
@@ -75,18 +76,19 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return word_rows(module.load(find_codes(module).tensor), 4 * codes.columns(), threads);
 }
 
+}  // namespace fp4_reader
 }  // namespace
 
-extern const Reader kNvfp4Reader{summarize_nvfp4,
-                                 read_nvfp4_tables,
-                                 find_codes,
-                                 read_codes,
+extern const Reader kNvfp4Reader{fp4_reader::summarize_nvfp4,
+                                 fp4_reader::read_nvfp4_tables,
+                                 fp4_reader::find_codes,
+                                 fp4_reader::read_codes,
                                  {"weight", "weight_scale", "weight_scale_2", "pre_quant_scale"}};
 extern const Reader kMxfp4Reader{
-    summarize_mxfp4,
-    read_mxfp4_tables,
-    find_codes,
-    read_codes,
+    fp4_reader::summarize_mxfp4,
+    fp4_reader::read_mxfp4_tables,
+    fp4_reader::find_codes,
+    fp4_reader::read_codes,
     {"weight", "weight_blocks", "weight_scales", "weight_scale_inv", "weight_scale", "scale"}};
 
 }  // namespace bitkiln

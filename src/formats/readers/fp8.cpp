@@ -13,6 +13,7 @@
 // multiplies; only GPTQModel's divides, and its config says so.
 namespace bitkiln {
 namespace {
+namespace fp8_reader {
 
 constexpr DTypes kScaleTypes = {DType::kF32, DType::kBF16, DType::kF16, DType::kE8M0, DType::kU8};
 
@@ -126,12 +127,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return word_rows(module.load("weight"), 8 * codes.columns(), threads);
 }
 
+}  // namespace fp8_reader
 }  // namespace
 
-extern const Reader kFp8Reader{summarize,
-                               read_tables,
-                               find_codes,
-                               read_codes,
+extern const Reader kFp8Reader{fp8_reader::summarize,
+                               fp8_reader::read_tables,
+                               fp8_reader::find_codes,
+                               fp8_reader::read_codes,
                                {"weight", "weight_scale_inv", "weight_scale", "scale"}};
 
 }  // namespace bitkiln

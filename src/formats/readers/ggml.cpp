@@ -14,6 +14,7 @@
 //   ggml_columns  int32 [K]         if present, the input that each stored column meets
 namespace bitkiln {
 namespace {
+namespace ggml_reader {
 
 struct Blocks {
   const GgmlType& type;
@@ -118,12 +119,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return words;
 }
 
+}  // namespace ggml_reader
 }  // namespace
 
-extern const Reader kGgmlReader{summarize,
-                                read_tables,
+extern const Reader kGgmlReader{ggml_reader::summarize,
+                                ggml_reader::read_tables,
                                 nullptr,
-                                read_codes,
+                                ggml_reader::read_codes,
                                 {"ggml_blocks", "ggml_type", "ggml_rows", "ggml_columns"}};
 
 }  // namespace bitkiln

@@ -20,6 +20,7 @@
 // but with both packed tensors in planes (see planes.hpp).
 namespace bitkiln {
 namespace {
+namespace gptq_reader {
 
 constexpr DTypes kWordTypes = {DType::kI32, DType::kU32, DType::kI16, DType::kU16,
                                DType::kI8,  DType::kU8,  DType::kI64, DType::kU64};
@@ -166,9 +167,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return is_planar(module) ? fields_from_planes(words, bits, threads) : words;
 }
 
+}  // namespace gptq_reader
 }  // namespace
 
-extern const Reader kGptqReader{
-    summarize, read_tables, find_codes, read_codes, {"qweight", "qzeros", "scales", "g_idx"}};
+extern const Reader kGptqReader{gptq_reader::summarize,
+                                gptq_reader::read_tables,
+                                gptq_reader::find_codes,
+                                gptq_reader::read_codes,
+                                {"qweight", "qzeros", "scales", "g_idx"}};
 
 }  // namespace bitkiln

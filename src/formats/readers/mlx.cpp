@@ -9,6 +9,7 @@
 //   nvfp4   e2m1 codes, e4m3 scales
 namespace bitkiln {
 namespace {
+namespace mlx_reader {
 
 bool is_affine(const Module& module) { return module.settings.format == "affine"; }
 
@@ -57,9 +58,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return word_rows(module.load("weight"), 32 * codes.row_words(), threads);
 }
 
+}  // namespace mlx_reader
 }  // namespace
 
-extern const Reader kMlxReader{
-    summarize, read_tables, find_codes, read_codes, {"weight", "scales", "biases"}};
+extern const Reader kMlxReader{mlx_reader::summarize,
+                               mlx_reader::read_tables,
+                               mlx_reader::find_codes,
+                               mlx_reader::read_codes,
+                               {"weight", "scales", "biases"}};
 
 }  // namespace bitkiln

@@ -10,6 +10,7 @@ namespace bitkiln {
 extern const Reader kAwqGemmReader;
 
 namespace {
+namespace paroquant_reader {
 
 int64_t rotation_group(const ModuleSummary& summary) {
   return summary.group_size < 0 ? summary.in_features : summary.group_size;
@@ -42,13 +43,14 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return kAwqGemmReader.read_codes(module, codes, threads);
 }
 
+}  // namespace paroquant_reader
 }  // namespace
 
 extern const Reader kParoQuantReader{
-    summarize,
-    read_tables,
-    find_codes,
-    read_codes,
+    paroquant_reader::summarize,
+    paroquant_reader::read_tables,
+    paroquant_reader::find_codes,
+    paroquant_reader::read_codes,
     {"qweight", "qzeros", "scales", "channel_scales", "pairs", "theta"}};
 
 }  // namespace bitkiln

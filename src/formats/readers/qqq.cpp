@@ -12,6 +12,7 @@
 //                          is empty, and the int8 weight is 16 times the code in two's complement
 namespace bitkiln {
 namespace {
+namespace qqq_reader {
 
 bool is_per_channel(const ModuleSummary& summary) { return summary.group_size < 0; }
 
@@ -117,12 +118,13 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
   return words;
 }
 
+}  // namespace qqq_reader
 }  // namespace
 
-extern const Reader kQqqReader{summarize,
-                               read_tables,
-                               find_codes,
-                               read_codes,
+extern const Reader kQqqReader{qqq_reader::summarize,
+                               qqq_reader::read_tables,
+                               qqq_reader::find_codes,
+                               qqq_reader::read_codes,
                                {"B", "s_channel", "s_group", "workspace", "reduce_buffer"}};
 
 }  // namespace bitkiln

@@ -6,6 +6,7 @@
 #include "formats/readers/module.hpp"
 
 // The table of readers. A new format has one file beside this one, and one row in readers.cpp.
+// The files compile as one, so each keeps its functions in a namespace of its own.
 namespace bitkiln {
 
 // Refuses a module that no reader takes.
