@@ -7,6 +7,14 @@ function(bitkiln_sources variable)
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 
+# What -O3 does for loops is worth its time, and its eager inlining is not. Clang's -O2 has the first.
+function(bitkiln_optimize target)
+  set(loops -ftree-vectorize -fvect-cost-model=dynamic -fpeel-loops -funswitch-loops
+            -fversion-loops-for-strides)
+  target_compile_options(${target} PRIVATE
+    $<$<CONFIG:Release>:-O2> "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${loops}>")
+endfunction()
+
 # One static library per directory of src/. A component may include only what it links.
 # COLD is for code with no loop over weights and none on a call's path: it compiles twice as fast.
 function(bitkiln_component name)
@@ -18,7 +26,9 @@ function(bitkiln_component name)
   # The formats define each rounding, so the compiler may not fuse a multiply with an add.
   target_compile_options(bitkiln_${name} PRIVATE -Wall -Wextra -ffp-contract=off)
   if(ARG_COLD)
-    target_compile_options(bitkiln_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+    target_compile_options(bitkiln_${name} PRIVATE $<$<CONFIG:Release>:-Og>)
+  else()
+    bitkiln_optimize(bitkiln_${name})
   endif()
 endfunction()
 

@@ -21,6 +21,7 @@ target_include_directories(bitkiln_torch SYSTEM PRIVATE ${headers})
 # Only the stable ABI of torch 2.10, so that one build serves that release and all later ones.
 target_compile_definitions(bitkiln_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_compile_options(bitkiln_torch PRIVATE -Wall -Wextra)
+bitkiln_optimize(bitkiln_torch)
 target_link_libraries(bitkiln_torch PRIVATE bitkiln bitkiln_weight ${torch_cpu} ${CMAKE_DL_LIBS})
 target_link_options(bitkiln_torch PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 set_target_properties(bitkiln_torch PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -87,6 +87,7 @@ void read_tile(const uint32_t* tile, uint32_t* out, int64_t row_words) {
       kPerChannel ? std::array{1, 3, 5, 7, 0, 2, 4, 6} : std::array{0, 4, 1, 5, 2, 6, 3, 7};
   std::array<uint32_t, 128> sorted{};
   for (size_t at = 0; at < sorted.size(); ++at) {
+#pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) sorted[at] |= (tile[at] >> 4 * kNibbleOf[i] & 15) << 4 * i;
     if (kPerChannel) sorted[at] ^= 0x88888888;  // from two's complement to an offset of 8
   }
