@@ -69,7 +69,7 @@ class Summary:
     format: str
     out_features: int
     in_features: int
-    nbytes: int
+    nbytes: int  # about what it takes once it is packed
     has_bias: bool
 
 

@@ -130,11 +130,14 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_summary(
     const bitkiln_checkpoint* checkpoint, const char* module, const char** json) {
   return guard([&] {
     const ModuleSummary summary = checkpoint->value.summarize(module);
-    return_text(text(R"({{"format": "{}", "out_features": {}, "in_features": {}, "nbytes": {}, )"
-                     R"("has_bias": {}}})",
-                     summary.format, summary.out_features, summary.in_features, summary.bytes,
-                     summary.has_bias),
-                json);
+    // The scales of widened codes take up to three quarters of a bit for each.
+    const int64_t scale_bytes = summary.in_features * summary.out_features * 3 / 32;
+    const int64_t bytes = summary.is_widened() ? summary.code_bytes() + scale_bytes : summary.bytes;
+    return_text(
+        text(R"({{"format": "{}", "out_features": {}, "in_features": {}, "nbytes": {}, )"
+             R"("has_bias": {}}})",
+             summary.format, summary.out_features, summary.in_features, bytes, summary.has_bias),
+        json);
   });
 }
 

@@ -25,13 +25,14 @@ class Kinds {
     const auto [entry, is_new] = indices_.try_emplace(summary, indices_.size());
     if (!is_new) return entry->second;
     const Weight weight = checkpoint_.read(module, own_threads(), {.without_codes = true});
-    const std::string kernel =
-        layer_type_of(weight, device_type_, {}).explain(rows_, DType::kBF16, 0);
+    const LayerType& type = layer_type_of(weight, device_type_, {});
+    const std::string kernel = type.explain(rows_, DType::kBF16, 0);
     list_ += text(R"({}{{"format": "{}", "bits": {}, "group_size": {}, "in_features": {}, )"
-                  R"("out_features": {}, "bias": {}, "bytes": {}, "kernel": {}}})",
+                  R"("out_features": {}, "bias": {}, "bytes": {}, "packed_bytes": {}, )"
+                  R"("widened": {}, "kernel": {}}})",
                   list_.empty() ? "" : ", ", summary.format, summary.bits, summary.group_size,
                   summary.in_features, summary.out_features, summary.has_bias, summary.bytes,
-                  Json::string(kernel).dump());
+                  type.bytes, summary.is_widened(), Json::string(kernel).dump());
     return entry->second;
   }
 

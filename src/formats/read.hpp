@@ -48,6 +48,12 @@ struct ModuleSummary {
   int64_t bytes = 0;  // of all the module's tensors
   bool has_bias = false;
 
+  // Whether the codes alone take more than the checkpoint does, as those of a codebook do.
+  bool is_widened() const { return code_bytes() > bytes; }
+  int64_t code_bytes() const {
+    return static_cast<int64_t>(bits * static_cast<double>(in_features * out_features) / 8);
+  }
+
   auto operator<=>(const ModuleSummary&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 

@@ -188,8 +188,8 @@ INSTANTIATE_TEST_SUITE_P(Kernels, ForFormat,
                                            "exl2/b3_2_mixed_groups", "qqq/g128", "exl3-cpu/b3_mcg",
                                            "paroquant/g128_krot8", "fp4/nvfp4_modelopt",
                                            "fp8/block128_multiply_partial", "gguf/q4_k",
-                                           "gguf/q6_k", "gguf/iq4_xs", "mlx/affine_b4_g64",
-                                           "bitsandbytes/nf4_k256"));
+                                           "gguf/q6_k", "gguf/iq4_xs", "gguf/iq2_s",
+                                           "mlx/affine_b4_g64", "bitsandbytes/nf4_k256"));
 
 TEST_P(ForFormat, WithoutSpills) {
   const Weight weight = testing::load_layer_vector(GetParam()).weight;

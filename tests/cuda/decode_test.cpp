@@ -288,7 +288,9 @@ TEST(Decoder, AddsOffsets) {
 // The second record of a golden vector.
 Weight record_of(std::string_view name) {
   const Weight strip = shard(testing::load_layer_vector(name).weight, 0, 0, 16, one_thread());
-  return shard(strip, 1, 128, 256, one_thread());
+  Weight record = shard(strip, 1, 128, 256, one_thread());
+  record.final_scale = {};  // the epilogue applies it
+  return record;
 }
 
 // Whatever an offset cancels, a weight's error is relative to that weight. The rest of an offset is
@@ -309,6 +311,8 @@ TEST(Decoder, BlockFactorsAndOffsets) {
   expect_decodes_with_offsets<kWithOffsets(2, 16, ScaleKind::kBlockUint4)>("gguf/q2_k");
   expect_decodes_with_offsets<kWithOffsets(4, 32, ScaleKind::kBlockInt8)>("gguf/q4_k");
   expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kBlockInt8)>("gguf/q5_k");
+  expect_decodes_with_offsets<kWithOffsets(2, 32, ScaleKind::kBlockInt8)>("gguf/iq1_s");
+  expect_decodes_with_offsets<kWithOffsets(1, 128, ScaleKind::kF16)>("gguf/q1_0");
   expect_decodes_with_offsets<kWithOffsets(4, 64, ScaleKind::kBF16)>("mlx/affine_b4_g64");
   expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kF32)>("mlx/affine_b5_g32");
   expect_decodes<RecordFormat{Element::kInteger, 3, 16, 4, ScaleKind::kBlockInt8}>(

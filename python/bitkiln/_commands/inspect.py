@@ -72,7 +72,7 @@ def _table(lines: list[_Line], kinds: list[dict[str, Any]]) -> list[str]:
     """A model may have tens of thousands of layers, so each kind is laid out only once."""
     rows = [
         (
-            kind["format"],
+            kind["format"] + (", widened" if kind["widened"] else ""),
             f"{kind['bits']:.3g}",
             "row" if kind["group_size"] < 0 else str(kind["group_size"]),
             str(kind["in_features"]),
@@ -99,10 +99,17 @@ def _summary(report: dict[str, Any], layers: list[dict[str, Any]]) -> str:
         return f"No quantized layers. {whole}"
     size = sum(layer["bytes"] for layer in layers)
     weights = sum(layer["in_features"] * layer["out_features"] for layer in layers)
-    return (
+    summary = (
         f"{len(layers)} quantized layers, {_files.size_text(size)}, "
         f"{8 * size / weights:.2f} bits a weight. In all: {whole}"
     )
+    if widened := [layer for layer in layers if layer["widened"]]:
+        stored, packed = (
+            _files.size_text(sum(layer[key] for layer in widened))
+            for key in ("bytes", "packed_bytes")
+        )
+        summary += f"\n{len(widened)} layers are widened without loss, from {stored} to {packed}"
+    return summary
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -67,7 +67,11 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   const GgmlLayout& layout = blocks.layout;
   Weight weight = blank_weight(summary, layout.element);
   weight.codes.runs.front().zero_point = layout.zero_point;
-  if (layout.element == Element::kTable) weight.codes.table = kIq4Values;
+  weight.codes.table = layout.table;
+  if (layout.factor != 1) {
+    weight.final_scale =
+        single_scale(Tensor::of(DType::kF32, std::vector{layout.factor}), blocks.channels);
+  }
   if (module.has("ggml_columns")) weight.before.permutation = module.load("ggml_columns");
 
   const bool has_nibbles = layout.scale_type == DType::kU8;

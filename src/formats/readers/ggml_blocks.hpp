@@ -17,24 +17,29 @@ struct BlockTables {
 };
 
 struct GgmlLayout {
+  // Writes a byte for each code of the block.
+  using ReadCodes = void (*)(const uint8_t* block, uint8_t* codes);
+  using ReadTables = void (*)(const uint8_t* block, const BlockTables& tables);
+
   std::string_view name;
   int bits;
   int zero_point;
   int group;
-  // Writes a byte for each code of the block.
-  void (*read_codes)(const uint8_t* block, uint8_t* codes);
-  void (*read_tables)(const uint8_t* block, const BlockTables& tables);
+  ReadCodes read_codes;
+  ReadTables read_tables;
   // Scales of int8 or uint8 have an outer scale of float16 for each block.
   DType scale_type = DType::kF16;
   bool has_offsets = false;
   Element element = Element::kInteger;
+  CodeTable table{};
+  // Of every weight. With it apart, the table and the scales are integers.
+  float factor = 1;
 };
 
 // Null for a type that we do not read.
 const GgmlLayout* find_ggml_layout(std::string_view name);
 
-// The values of IQ4_NL's and IQ4_XS's codes.
-inline constexpr CodeTable kIq4Values{-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+// The same among IQ1, IQ2 and IQ3 alone.
+const GgmlLayout* find_ggml_codebook_layout(std::string_view name);
 
 }  // namespace bitkiln
