@@ -23,15 +23,19 @@ def open_gguf(name: str, file: str | None = None, **hub: Any) -> Checkpoint | No
     return Checkpoint(path) if is_gguf else None
 
 
+def parts_of(file: str) -> list[str]:
+    """The names of all the parts, if this is one of a split file."""
+    if (split := _PART.search(file)) is None:
+        return [file]
+    stem, count = file[: split.start()], split[1]
+    return [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)] or [file]
+
+
 def _locate(name: str, file: str, subfolder: str = "", **hub: Any) -> Path:
     """Downloads the file, or all its parts, if `name` is on the hub."""
     if os.path.exists(name) or name.startswith((".", "/", "~")):
         return Path(name, subfolder, file)
     from huggingface_hub import hf_hub_download
 
-    parts = [file]
-    if split := _PART.search(file):
-        stem, count = file[: split.start()], split[1]
-        parts = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)]
-    paths = [hf_hub_download(name, part, subfolder=subfolder, **hub) for part in parts or [file]]
+    paths = [hf_hub_download(name, part, subfolder=subfolder, **hub) for part in parts_of(file)]
     return Path(paths[0])

@@ -78,6 +78,12 @@ struct Multiply {
   }
 };
 
+// Gives each row the row of a packed matrix that its token names, or NaN if there is none.
+struct Embed {
+  Matrix matrix;
+  void* y = nullptr;  // [rows, inputs]
+};
+
 // Updates the residual stream and normalizes it for the next multiplications:
 //
 //   residual = (residual, unless this starts it) + scale · branch_norm(branch)
@@ -251,7 +257,7 @@ struct Sample {
 };
 
 using Op = std::variant<Multiply, AddAndNorm, Activate, ChooseExperts, Attend, DeltaRule, Advance,
-                        Score, Sample>;
+                        Score, Sample, Embed>;
 
 // The host need not know the lengths, so a step that runs past the end of an array gives wrong
 // numbers but stays inside the array.

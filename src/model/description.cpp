@@ -13,9 +13,7 @@ class ModelReader {
       : find_layer_type_(find_layer_type), dtype_(model["embedding"].dtype()) {
     if (!is_float(dtype_)) model["embedding"].refuse(text("is {}", name_of(dtype_)));
     model_.dtype = dtype_;
-    model_.embedding = model["embedding"].array(dtype_, {kAny, kAny});
-    model_.vocabulary = model["embedding"].shape()[0];
-    model_.width = width_ = model["embedding"].shape()[1];
+    read_embedding(model["embedding"]);
     model_.embedding_scale = model["embedding_scale"].as<float>();
     for (const Field& block : model["blocks"].items()) model_.blocks.push_back(read_block(block));
     model_.norm = required_norm(model["norm"], width_);
@@ -62,6 +60,20 @@ class ModelReader {
     matrix.bias =
         field["bias"].reals(experts > 0 ? Shape{experts, matrix.outputs} : Shape{matrix.outputs});
     return matrix;
+  }
+
+  void read_embedding(const Field& field) {
+    if (field.has("matrix")) {
+      const ops::Matrix matrix = read_matrix(field["matrix"], kAny, kAny);
+      if (matrix.backend == nullptr) field["matrix"].refuse("must be packed");
+      model_.packed_embedding = matrix;
+      model_.vocabulary = matrix.outputs;
+      model_.width = width_ = matrix.inputs;
+      return;
+    }
+    model_.embedding = field.array(dtype_, {kAny, kAny});
+    model_.vocabulary = field.shape()[0];
+    model_.width = width_ = field.shape()[1];
   }
 
   Projections read_projections(const Field& field, std::span<const int64_t> parts,

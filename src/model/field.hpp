@@ -20,6 +20,7 @@ class Field {
   Field(const nlohmann::json& value, std::string path) : value_(&value), path_(std::move(path)) {}
 
   Field operator[](const char* key) const { return {value_->at(key), path_ + "." + key}; }
+  bool has(const char* key) const { return value_->contains(key); }
   explicit operator bool() const { return !value_->is_null(); }
 
   std::vector<Field> items() const {

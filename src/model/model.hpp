@@ -71,7 +71,8 @@ struct Block {
 struct Model {
   DType dtype = DType::kBF16;
   int64_t width = 0;
-  const void* embedding = nullptr;  // [vocabulary, width]
+  const void* embedding = nullptr;  // [vocabulary, width], unless the next is present
+  std::optional<ops::Matrix> packed_embedding;
   int64_t vocabulary = 0;
   float embedding_scale = 1;
   std::vector<Block> blocks;

@@ -145,6 +145,25 @@ class StepWriter {
     used_bytes_ = lasting_bytes;
   }
 
+  void add_start(const void* embeddings, const ops::RmsNorm& next_norm) {
+    const int64_t lasting_bytes = used_bytes_;
+    ops::AddAndNorm start;
+    start.starts = true;
+    start.scale = embeddings != nullptr ? 1 : model_.embedding_scale;
+    if (embeddings != nullptr) {
+      start.branch = embeddings;
+    } else if (model_.packed_embedding) {
+      void* rows = reserve(rows_ * model_.width, model_.dtype);
+      add(ops::Embed{*model_.packed_embedding, rows});
+      start.branch = rows;
+    } else {
+      start.branch = model_.embedding;
+      start.vocabulary = model_.vocabulary;
+    }
+    add_sum(start, next_norm);
+    used_bytes_ = lasting_bytes;
+  }
+
   void add_blocks(const void* embeddings) {
     residual_ = static_cast<float*>(reserve(rows_ * model_.width, DType::kF32));
     x_ = reserve(rows_ * model_.width, model_.dtype);
@@ -152,12 +171,7 @@ class StepWriter {
     const auto norm_before = [&](size_t block) {
       return block < blocks.size() ? blocks[block].mixer.before : model_.norm;
     };
-    ops::AddAndNorm start;
-    start.starts = true;
-    start.branch = embeddings != nullptr ? embeddings : model_.embedding;
-    start.vocabulary = embeddings != nullptr ? 0 : model_.vocabulary;
-    start.scale = embeddings != nullptr ? 1 : model_.embedding_scale;
-    add_sum(start, norm_before(0));
+    add_start(embeddings, norm_before(0));
     for (size_t i = 0; i < blocks.size(); ++i) {
       add_branch(blocks[i].mixer, i, blocks[i].mlp.before);
       add_branch(blocks[i].mlp, i, norm_before(i + 1));

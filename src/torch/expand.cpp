@@ -7,6 +7,11 @@
 extern "C" bitkiln_status bitkiln_private_expand(bitkiln_layer_type type,
                                                  const bitkiln_tensor* packed,
                                                  const bitkiln_tensor* dense, void* stream);
+extern "C" bitkiln_status bitkiln_private_look_up(bitkiln_layer_type type,
+                                                  const bitkiln_tensor* packed,
+                                                  const bitkiln_tensor* ids,
+                                                  const bitkiln_tensor* y,
+                                                  const bitkiln_call* call);
 
 namespace bitkiln::torch_ops {
 namespace {
@@ -28,12 +33,34 @@ void expand(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   stack[0] = dense.release();
 }
 
+// The rows of a packed weight that the ids name, in the type of `like`.
+void look_up(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const Operand ids(stack[0]);
+  const TorchTensor packed = TorchTensor::take(stack[1]);
+  const TorchTensor like = TorchTensor::take(stack[2]);
+  const auto type = torch::stable::detail::to<int64_t>(stack[3]);
+  std::vector<int64_t> shape(ids.shape().begin(), ids.shape().end());
+  shape.push_back(info_of(type).in_features);
+  TorchTensor rows = TorchTensor::empty(shape, like.dtype(), packed.device());
+  const bitkiln_tensor source = view_of(packed);
+  const bitkiln_tensor result = view_of(rows);
+  const TorchCall call(&source);
+  check(bitkiln_private_look_up(type, &source, ids, &result, call));
+  stack[0] = rows.release();
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bitkiln, library) {
   library.def("expand(Tensor packed, Tensor like, int layer_type) -> Tensor");
+  library.def("look_up(Tensor ids, Tensor packed, Tensor like, int layer_type) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(bitkiln, CUDA, library) { library.impl("expand", &expand); }
+STABLE_TORCH_LIBRARY_IMPL(bitkiln, CPU, library) { library.impl("look_up", &look_up); }
+
+STABLE_TORCH_LIBRARY_IMPL(bitkiln, CUDA, library) {
+  library.impl("expand", &expand);
+  library.impl("look_up", &look_up);
+}
 
 }  // namespace bitkiln::torch_ops

@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 
 #include "cuda/compiling.hpp"
 #include "cuda/host_pairs.hpp"
@@ -114,6 +116,56 @@ TEST(Expansion, IsRefusedAroundATransform) {
   EXPECT_EQ(expandability(blueprint, PackedMatrix(blueprint.matrix)), Expandable::kNo);
 }
 
+// Two sequences of three slots, of which the second has run past its end by one.
+template <RecordFormat kFormat>
+void expect_looks_up(const char* name) {
+  SCOPED_TRACE(name);
+  const Weight weight = testing::load_layer_vector(name).weight;
+  const Lowered lowered = lower(weight, kSlotMultiple, one_thread(), kRaggedGrain);
+  const PackedMatrix matrix(lowered.matrix.format);
+  ASSERT_EQ(initializer_of(matrix.records().front()), initializer_of(kFormat));
+  std::vector<std::byte> packed(lowered.blueprint.matrix_offset + matrix.bytes());
+  std::copy_n(lowered.side_tables.data(), lowered.side_tables.bytes(), packed.data());
+  matrix.pack(lowered.matrix, &packed[lowered.blueprint.matrix_offset], one_thread());
+
+  const std::array<int64_t, 6> tokens{17, 9, weight.out_features, 0, 16, 3};
+  const std::array lengths{0, 1};
+  const std::array<int64_t, 6> channels{17, 9, -1, 16, 3, -1};
+  std::vector<float> rows(channels.size() * weight.in_features);
+  LookupArguments call = lookup_arguments(
+      lowered.blueprint, matrix, {packed.data(), tokens.data(), 6, DType::kF32, rows.data()});
+  call.lengths = lengths.data();
+  call.slots = call.step_tokens = 3;
+  for (int row = 0; row < std::ssize(channels); ++row) {
+    for (int block = 0; block < call.weight.blocks; ++block) {
+      const RowLookup<kFormat, Real::kF32> lookup(call, row, block);
+      ExpandedTile tile;
+      for (int lane = 0; lane < kLanes; ++lane) lookup.decode(lane, tile);
+      for (int lane = 0; lane < kLanes; ++lane) lookup.store(lane, tile);
+    }
+    const std::span found(&rows[row * weight.in_features], weight.in_features);
+    if (channels[row] < 0) {
+      EXPECT_TRUE(std::ranges::all_of(found, [](float value) { return std::isnan(value); }));
+      continue;
+    }
+    std::vector<float> exact(weight.in_features);
+    decode_channels(weight, channels[row], 1, exact.data());
+    EXPECT_TRUE(std::ranges::equal(found, exact)) << row;
+  }
+}
+
+constexpr RecordFormat integers_with_offsets(int bits, int unit, ScaleKind scales) {
+  return {.bits = bits, .unit = unit, .scales = scales, .has_offsets = true};
+}
+
+TEST(Lookup, GivesTheBitsOfTheReference) {
+  expect_looks_up<RecordFormat{Element::kInteger, 8, 32, 128, ScaleKind::kF16}>("gguf/q8_0");
+  expect_looks_up<RecordFormat{Element::kInteger, 6, 16, 32, ScaleKind::kBlockInt8}>("gguf/q6_k");
+  expect_looks_up<integers_with_offsets(4, 32, ScaleKind::kBlockInt8)>("gguf/q4_k");
+  expect_looks_up<integers_with_offsets(2, 32, ScaleKind::kBlockInt8)>("gguf/iq1_s");
+  expect_looks_up<integers_with_offsets(5, 32, ScaleKind::kF32)>("mlx/affine_b5_g32");
+}
+
 using TrainingKernels = testing::Compiles;
 INSTANTIATE_TEST_SUITE_P(Kernels, TrainingKernels, ::testing::Values("sm_80", "sm_90a"));
 
@@ -125,6 +177,11 @@ TEST_P(TrainingKernels, Compile) {
     const PackedMatrix matrix(
         blueprint_of(testing::load_layer_vector(name).weight, kSlotMultiple).matrix);
     sources.push_back(expansion_source(matrix.records().front(), Real::kBF16));
+  }
+  for (const char* name : {"gguf/q6_k", "gguf/iq3_s"}) {
+    const PackedMatrix matrix(
+        blueprint_of(testing::load_layer_vector(name).weight, kSlotMultiple).matrix);
+    sources.push_back(lookup_source(matrix.records().front(), Real::kBF16));
   }
   expect_all_clean(sources, usual_devices(GetParam()).front());
 }

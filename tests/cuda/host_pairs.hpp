@@ -67,6 +67,11 @@ inline u32 look_up_bytes(u32 low, u32 high, u32 selector) {
   return pick_bytes(low, high, selector);
 }
 
+inline float rounded_product(float a, float b) {
+  const volatile float product = a * b;
+  return product;
+}
+
 inline float saturated_ratio(float a, float b) { return std::fmin(std::fmax(a / b, 0.0F), 1.0F); }
 
 inline u32 add_bytes(u32 bytes, u32 start) {

@@ -38,6 +38,17 @@ class Matrix:
 
 
 @dataclasses.dataclass(frozen=True)
+class PackedEmbedding:
+    matrix: Matrix
+    dtype: torch.dtype  # of its rows
+    shape: tuple[int, int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.matrix.weight.device
+
+
+@dataclasses.dataclass(frozen=True)
 class Norm:
     """x / sqrt(mean(x²) + epsilon) · (offset + weight)."""
 
@@ -115,7 +126,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    embedding: Tensor
+    embedding: Tensor | PackedEmbedding
     blocks: tuple[Block, ...]
     norm: Norm
     head: Matrix
@@ -192,7 +203,9 @@ _describe_step = function("bitkiln_private_step_describe", c_void_p, result=c_ch
 
 
 def _as_json(description: Any, device: torch.device, found: list[Tensor] | None = None) -> str:
-    def plain(value: Any) -> dict[str, Any]:
+    def plain(value: Any) -> dict[str, Any] | int:
+        if isinstance(value, torch.dtype):
+            return dtype_code(value)
         if not isinstance(value, Tensor):
             return {"type": type(value).__name__, **vars(value)}
         if value.device != device or not value.is_contiguous():

@@ -52,6 +52,7 @@ _explain = function(
 )
 _describe = function("bitkiln_private_layer_type_describe", c_int64, result=c_char_p)
 _expandability = function("bitkiln_private_layer_type_expandability", c_int64, result=c_int32)
+_can_look_up = function("bitkiln_private_layer_type_can_look_up", c_int64, result=c_int32)
 _summary = function("bitkiln_private_layer_type_summary", c_int64, result=c_char_p)
 _check_stackable = function("bitkiln_private_check_stackable", c_int64, c_int64, c_int64)
 _warm = function(
@@ -94,6 +95,11 @@ class LayerType:
     @functools.cached_property
     def expands_exactly(self) -> bool:
         return bool(_expandability(self.id) == _EXACTLY)
+
+    @property
+    def can_look_up(self) -> bool:
+        """Whether the operator `look_up` gives such a weight's rows."""
+        return bool(_can_look_up(self.id))
 
     def pack(self, weight: Weight) -> torch.Tensor:
         """The packed bytes, in host memory."""

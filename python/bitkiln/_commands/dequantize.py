@@ -42,30 +42,33 @@ def _must_stack_experts(directory: Path, checkpoint: Checkpoint) -> bool:
     experts = [
         m for m in checkpoint.modules if ".experts.0." in m and not checkpoint._place(m).experts
     ]
-    if not experts or checkpoint._gguf_file or not (directory / "config.json").exists():
+    if checkpoint._gguf_file:
+        return bool(experts) and checkpoint._gguf_model_config()["model_type"] == "gpt_oss"
+    if not experts or not (directory / "config.json").exists():
         return False
     from bitkiln.integrations.transformers._shapes import takes_only_stacked_experts
 
     return takes_only_stacked_experts(directory, experts)
 
 
-def _write_loaded(directory: Path, staged: Path, dtype: str | None) -> dict[str, Any]:
+def _write_loaded(source: Path, staged: Path, dtype: str | None) -> dict[str, Any]:
     _model_flags.quiet_progress()
-    model = bitkiln.from_pretrained(directory, dtype=dtype or "auto", fuse=False)
+    model = bitkiln.from_pretrained(source, dtype=dtype or "auto", fuse=False)
     model.dequantize().save_pretrained(staged)
     (staged / "generation_config.json").unlink(missing_ok=True)  # the source's own is copied
-    return {"layers": len(Checkpoint(directory).modules), "left_dense": []}
+    return {"layers": len(Checkpoint(source).modules), "left_dense": []}
 
 
 def run(arguments: argparse.Namespace) -> None:
     source = _files.locate(arguments.model)
     checkpoint, is_file = Checkpoint(source), arguments.output.suffix == ".safetensors"
     directory = source if source.is_dir() else source.parent
+    loaded = Path(checkpoint._gguf_file or directory)
     if not is_file and _must_stack_experts(directory, checkpoint):
         report = _files.write_model(
             source,
             arguments.output,
-            lambda staged: _write_loaded(directory, staged, arguments.dtype),
+            lambda staged: _write_loaded(loaded, staged, arguments.dtype),
         )
     else:
         shapes = json.dumps(_true_shapes(source, checkpoint))

@@ -17,6 +17,7 @@ linear = torch.ops.bitkiln.linear.default
 # The same without a Python frame, for eager calls. torch.compile cannot trace it.
 linear_untraced = linear._op
 experts = torch.ops.bitkiln.experts.default
+look_up = torch.ops.bitkiln.look_up.default
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
@@ -33,6 +34,13 @@ def _linear_shape(
     if x.ndim == 0 or x.shape[-1] != facts.in_features:
         raise Error(f"x has shape {list(x.shape)}, but the layer takes [..., {facts.in_features}]")
     return x.new_empty((*x.shape[:-1], facts.out_features))
+
+
+@torch.library.register_fake("bitkiln::look_up")
+def _look_up_shape(
+    ids: torch.Tensor, packed: torch.Tensor, like: torch.Tensor, layer_type: int
+) -> torch.Tensor:
+    return like.new_empty((*ids.shape, LayerType.with_id(int(layer_type)).in_features))
 
 
 input_gradient = torch.library.custom_op(

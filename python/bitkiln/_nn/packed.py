@@ -295,7 +295,10 @@ class PackedModule(nn.Module):
         type_id, shared = state.get("shared", (None, None))
         if type_id == self._type.id:
             self._packed = shared
-        for name, value in state.get("additions", {}).items():
+        self._restore(state.get("additions", {}))
+
+    def _restore(self, additions: dict[str, Any]) -> None:
+        for name, value in additions.items():
             is_table = name in ("_parameters", "_buffers")
             vars(self)[name] = vars(self)[name] | value if is_table else value
 

@@ -71,21 +71,22 @@ std::vector<BitMove> moves_into_quads(int bits, Direction direction) {
   return moves;
 }
 
-// Rearranges the bits of [word][kPanel] words in place. All channels move alike, so it vectorises.
+// Rearranges the bits of [word][kChannels] words in place. Channels move alike, so it vectorises.
+template <int kChannels = kPanel>
 void rearrange(const MatrixFormat& format, Direction direction, std::byte* panel) {
   auto* words = reinterpret_cast<uint32_t*>(panel);
   for (const Segment& segment : format.segments) {
     const std::vector<BitMove> moves = moves_into_quads(segment.bits, direction);
-    const int64_t step_words = int64_t{segment.bits} * kPanel;
+    const int64_t step_words = int64_t{segment.bits} * kChannels;
     for (int64_t slot = 0; slot < segment.slots; slot += kStepSlots, words += step_words) {
       if (segment.bits == 8) continue;
-      std::array<uint32_t, size_t{8} * kPanel> moved;
+      std::array<uint32_t, size_t{8} * kChannels> moved;
       std::fill_n(moved.begin(), step_words, 0);
       for (const auto [from, to, width] : moves) {
-        const uint32_t* source = words + int64_t{from / 32} * kPanel;
-        uint32_t* target = moved.data() + int64_t{to / 32} * kPanel;
+        const uint32_t* source = words + int64_t{from / 32} * kChannels;
+        uint32_t* target = moved.data() + int64_t{to / 32} * kChannels;
         const uint32_t mask = (1U << width) - 1;
-        for (int c = 0; c < kPanel; ++c) target[c] |= (source[c] >> from % 32 & mask) << to % 32;
+        for (int c = 0; c < kChannels; ++c) target[c] |= (source[c] >> from % 32 & mask) << to % 32;
       }
       std::copy_n(moved.begin(), step_words, words);
     }
@@ -270,6 +271,38 @@ Matrix Layout::unpack(const std::byte* bytes, const Threads& threads) const {
   }
   threads.for_each(
       panels_, [&](int64_t panel) { transfer_panel(Direction::kUnpack, matrix, panel, bytes); });
+  return matrix;
+}
+
+Matrix Layout::unpack_channel(const std::byte* bytes, int64_t channel) const {
+  MatrixFormat format = format_;
+  format.channels = 1;
+  Matrix matrix = Matrix::blank(format);
+  const int64_t panel = channel / kPanel;
+  const int64_t lane = channel % kPanel;
+  const auto copy_lane = [&](const std::byte* entries, int64_t size, Tensor& row) {
+    std::byte* out = row.mutable_data();
+    for (int64_t i = 0, count = row.bytes() / size; i < count; ++i, out += size) {
+      std::copy_n(entries + (i * kPanel + lane) * size, size, out);
+    }
+  };
+  copy_lane(bytes + codes_at(panel, 0), is_byte_float(format) ? 2 : 4, matrix.words);
+  if (!is_byte_float(format)) rearrange<1>(format, Direction::kUnpack, matrix.words.mutable_data());
+
+  const auto copy_table = [&](const Table& table, Tensor& row) {
+    if (!row) return;
+    const std::byte* entries = bytes + table.at(panel * row.dim(1));
+    if (!table.narrow) return copy_lane(entries, table.unit_bytes / kPanel, row);
+    for (int64_t unit = 0; unit < row.dim(1); ++unit) {
+      const std::byte pair = entries[unit * kHalfPanel + lane % kHalfPanel];
+      row.mutable_data()[unit] = pair >> lane / kHalfPanel * 4 & std::byte{15};
+    }
+  };
+  copy_table(scales_, matrix.scales);
+  copy_table(zero_points_, matrix.zero_points);
+  copy_table(offsets_, matrix.offsets);
+  copy_table(scale_factors_, matrix.scale_factors);
+  copy_table(offset_factors_, matrix.offset_factors);
   return matrix;
 }
 

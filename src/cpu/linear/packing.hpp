@@ -76,6 +76,8 @@ class Layout {
 
   void pack(const Matrix& matrix, std::byte* bytes, const Threads& threads) const;
   Matrix unpack(const std::byte* bytes, const Threads& threads) const;
+  // A matrix of that channel alone. It must be neither ragged nor of trellis codes.
+  Matrix unpack_channel(const std::byte* bytes, int64_t channel) const;
 
   struct Table {
     int64_t offset = 0;

@@ -4,6 +4,9 @@
 #include <limits>
 #include <numeric>
 
+#include "cpu/linear/backend.hpp"
+#include "cpu/linear/lookup.hpp"
+#include "cpu/linear/plan.hpp"
 #include "cpu/ops/operations.hpp"
 
 namespace bitkiln::cpu {
@@ -54,10 +57,14 @@ void sum_experts(const Program& program, const ops::AddAndNorm& op, int64_t row,
   add_row(op.shared, row, op.shared_gate != nullptr ? 1 / (1 + std::exp(-gate())) : 1);
 }
 
-void embed(const Program& program, const ops::AddAndNorm& op, int64_t row, float* values) {
+int64_t token_of(const Program& program, int64_t row) {
   const ops::Sequences& sequences = program.step.sequences;
   const int64_t slot = std::min(program.slot_of(row), sequences.slots - 1);
-  const int64_t token = sequences.tokens[row / program.step.tokens * sequences.slots + slot];
+  return sequences.tokens[row / program.step.tokens * sequences.slots + slot];
+}
+
+void embed(const Program& program, const ops::AddAndNorm& op, int64_t row, float* values) {
+  const int64_t token = token_of(program, row);
   if (token >= 0 && token < op.vocabulary) {
     program.load(program.at(op.branch, token * op.width), op.width, values);
   } else {
@@ -66,6 +73,21 @@ void embed(const Program& program, const ops::AddAndNorm& op, int64_t row, float
 }
 
 }  // namespace
+
+void add(Program& program, const ops::Embed& op) {
+  const ops::Matrix& matrix = op.matrix;
+  check_can_look_up(layer_of(*matrix.backend).blueprint);
+  program.require_scratch(matrix.inputs);
+  const auto run = [&program, &op, &matrix](int64_t row, float* values) {
+    if (const int64_t token = token_of(program, row); token >= 0 && token < matrix.outputs) {
+      read_channel(*matrix.backend, matrix.weights, token, values);
+    } else {
+      std::fill_n(values, matrix.inputs, std::numeric_limits<float>::quiet_NaN());
+    }
+    program.store(values, matrix.inputs, program.at(op.y, row * matrix.inputs));
+  };
+  program.add_rows("embed", program.step.rows(), 4 * matrix.inputs, run);
+}
 
 void add(Program& program, const ops::AddAndNorm& op) {
   const int64_t width = op.width;

@@ -50,6 +50,7 @@ class CudaBackend final : public Backend {
     }
   }
 
+  const Blueprint& blueprint() const { return blueprint_; }
   const PackedMatrix& matrix() const { return matrix_; }
 
   int64_t matrix_bytes() const override { return matrix_.bytes(); }
@@ -146,6 +147,10 @@ class CudaBackend final : public Backend {
 
 const PackedMatrix& matrix_of(const Backend& backend) {
   return static_cast<const CudaBackend&>(backend).matrix();
+}
+
+const Blueprint& blueprint_in(const Backend& backend) {
+  return static_cast<const CudaBackend&>(backend).blueprint();
 }
 
 bool kernels_overlap_on(int index) {

@@ -23,6 +23,7 @@ std::unique_ptr<Backend> make_backend(const Blueprint& blueprint, const PackedMa
 
 // The layout of a backend that make_backend() made.
 const PackedMatrix& matrix_of(const Backend& backend);
+const Blueprint& blueprint_in(const Backend& backend);
 
 // Whether a backend's kernels start before the previous ones end.
 bool kernels_overlap_on(int index);

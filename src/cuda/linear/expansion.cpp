@@ -1,15 +1,21 @@
 #include "cuda/linear/expansion.hpp"
 
 #include <algorithm>
+#include <climits>
 
 #include "base/error.hpp"
-#include "cuda/runtime/kernel.hpp"
+#include "cuda/linear/backend.hpp"
 #include "cuda/transforms/transforms.hpp"
 
 namespace bitkiln::cuda {
 namespace {
 
 constexpr int64_t kMostWeights = 65535;  // a grid's limit in y
+
+std::string expansion_constants(const RecordFormat& record, Real dense_type) {
+  return text("constexpr RecordFormat kRecord{};\nconstexpr Real kDenseType = Real({});\n",
+              initializer_of(record), static_cast<int>(dense_type));
+}
 
 }  // namespace
 
@@ -32,11 +38,8 @@ Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix)
 }
 
 KernelSource expansion_source(const RecordFormat& record, Real dense_type) {
-  const std::string definitions =
-      text("constexpr RecordFormat kRecord{};\nconstexpr Real kDenseType = Real({});\n",
-           initializer_of(record), static_cast<int>(dense_type));
   return {"bitkiln_expand", text("expansion of {}-bit codes", record.bits),
-          specialised(definitions, "cuda/kernels/linear/expand")};
+          specialised(expansion_constants(record, dense_type), "cuda/kernels/linear/expand")};
 }
 
 std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
@@ -86,6 +89,40 @@ void expand(const Blueprint& blueprint, const PackedMatrix& matrix, const Expand
                  .stream = context.stream},
                 &segments[i]);
   }
+}
+
+KernelSource lookup_source(const RecordFormat& record, Real dense_type) {
+  return {"bitkiln_look_up", text("lookup of {}-bit codes", record.bits),
+          specialised(expansion_constants(record, dense_type), "cuda/kernels/linear/look_up")};
+}
+
+LookupArguments lookup_arguments(const Blueprint& blueprint, const PackedMatrix& matrix,
+                                 const LookupCall& call) {
+  check_can_look_up(blueprint);
+  if (matrix.pairs_gates()) fail("the rows of an MLP's gates and ups cannot be looked up");
+  if (call.rows > INT_MAX) fail("cannot look up {} rows; the limit is {}", call.rows, INT_MAX);
+  const ExpandCall whole{call.packed, 1, 0, call.dtype, call.y};
+  LookupArguments arguments{};
+  arguments.weight = expansion_arguments(blueprint, matrix, whole).front();
+  arguments.ids = reinterpret_cast<const i64*>(call.ids);
+  return arguments;
+}
+
+void launch_lookup(const PackedMatrix& matrix, const LookupCall& call,
+                   const LookupArguments& arguments, int device, Stream stream) {
+  Kernel::of(lookup_source(matrix.records().front(), real_of(call.dtype)), device)
+      .launch({.blocks_x = static_cast<int>(call.rows),
+               .blocks_y = pieces(arguments.weight.blocks, kExpandWarps),
+               .threads = kExpandWarps * kLanes,
+               .stream = stream},
+              &arguments);
+}
+
+void look_up(const Backend& backend, const LookupCall& call, const Context& context) {
+  const PackedMatrix& matrix = matrix_of(backend);
+  const LookupArguments arguments = lookup_arguments(blueprint_in(backend), matrix, call);
+  const OnDevice on_device(context.device);
+  launch_lookup(matrix, call, arguments, context.device, context.stream);
 }
 
 }  // namespace bitkiln::cuda

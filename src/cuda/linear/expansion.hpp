@@ -4,11 +4,14 @@
 #include <vector>
 
 #include "backend/backend.hpp"
+#include "backend/lookup.hpp"
 #include "cuda/kernels/linear/expand_config.hpp"
 #include "cuda/linear/packing.hpp"
+#include "cuda/runtime/kernel.hpp"
 #include "cuda/runtime/kernel_source.hpp"
 
-// Making a packed weight dense without leaving its GPU, as a backward pass needs it.
+// Making a packed weight dense without leaving its GPU, as a backward pass needs it, or only some
+// of its rows, as an embedding does.
 namespace bitkiln::cuda {
 
 enum class Expandable : uint8_t {
@@ -36,5 +39,16 @@ std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
 
 void expand(const Blueprint& blueprint, const PackedMatrix& matrix, const ExpandCall& call,
             const Context& context);
+
+KernelSource lookup_source(const RecordFormat& record, Real dense_type);
+
+LookupArguments lookup_arguments(const Blueprint& blueprint, const PackedMatrix& matrix,
+                                 const LookupCall& call);
+
+// A context of the device must be current, unless the stream is a sink.
+void launch_lookup(const PackedMatrix& matrix, const LookupCall& call,
+                   const LookupArguments& arguments, int device, Stream stream);
+
+void look_up(const Backend& backend, const LookupCall& call, const Context& context);
 
 }  // namespace bitkiln::cuda

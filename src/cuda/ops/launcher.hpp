@@ -61,6 +61,8 @@ class Launcher {
 NormWeights weights_of(const ops::RmsNorm& norm);
 HalfColumns columns_of(const ops::Columns& columns);
 
+// It must be the first of its step.
+void launch(Launcher& launcher, const ops::Embed& op);
 void launch(Launcher& launcher, const ops::AddAndNorm& op);
 void launch(Launcher& launcher, const ops::Activate& op);
 void launch(Launcher& launcher, const ops::ChooseExperts& op);

@@ -1,6 +1,7 @@
 // The operations that take each row by itself.
 
 #include "base/error.hpp"
+#include "cuda/linear/expansion.hpp"
 #include "cuda/ops/launcher.hpp"
 
 namespace bitkiln::cuda {
@@ -17,6 +18,18 @@ bool has_whole_pieces(const ops::Columns& columns) {
 }
 
 }  // namespace
+
+void launch(Launcher& launcher, const ops::Embed& op) {
+  const ops::Step& step = launcher.step;
+  const PackedMatrix& matrix = matrix_of(*op.matrix.backend);
+  const LookupCall call{op.matrix.weights, step.sequences.tokens, step.rows(), step.dtype, op.y};
+  LookupArguments arguments = lookup_arguments(blueprint_in(*op.matrix.backend), matrix, call);
+  arguments.lengths = step.sequences.lengths;
+  arguments.slots = static_cast<int>(step.sequences.slots);
+  arguments.step_tokens = static_cast<int>(step.tokens);
+  arguments.overlaps = launcher.target.overlaps;
+  launch_lookup(matrix, call, arguments, launcher.target.index, launcher.next_order().stream);
+}
 
 void launch(Launcher& launcher, const ops::AddAndNorm& op) {
   if (op.width % kPieceEntries != 0 || op.width > kWidestStream) {

@@ -4,7 +4,6 @@ import struct
 
 import pytest
 import torch
-import transformers
 
 import bitkiln
 from bitkiln._binding.layer_type import LayerType
@@ -12,89 +11,13 @@ from bitkiln._commands import main
 from bitkiln._nn.fusion import FusedPart
 from bitkiln.integrations.transformers._outlines import model_outlines
 from bitkiln.integrations.transformers._request import Request
-from bitkiln.integrations.vllm._catalog import open_checkpoint
-from layers import VECTORS, relative_error
+from gguf_families import FAMILIES, WIDE
+from layers import VECTORS, layer_vector, relative_error
 from models import PROMPT, assert_same_logits, load_dense, logits, placement
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*no packed layer can stand for model.embed_tokens")
 
 # llama-quantize made it from a random model, with a K-quant or IQ4_XS for each matrix.
 K_QUANTS = VECTORS.parent / "k-quants.gguf"
-
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 16384,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e4,
-    "factor": 4.0,
-    "original_max_position_embeddings": 4096,
-}
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "partial_rotary_factor": 0.75,
-    "long_factor": [2.0 + i for i in range(12)],
-    "short_factor": [1 + i / 4 for i in range(12)],
-}
-DELTA_RULE = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.5,
-        "mrope_section": [3, 3, 2],
-        "mrope_interleaved": True,
-    },
-}
-GEMMA = {"sliding_window": 4, "query_pre_attn_scalar": 32}
-GEMMA3_ROPE = {
-    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-}
-FAMILIES = {
-    "llama": {"rope_parameters": LLAMA3, "attention_bias": True, "tie_word_embeddings": True},
-    "mixtral": LOCAL_EXPERTS,
-    "granite": {
-        "attention_multiplier": 0.25,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.5,
-        "logits_scaling": 2.0,
-    },
-    "qwen2": {"rope_parameters": YARN},
-    "qwen3": {"head_dim": 64},
-    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
-    "qwen3_5_text": DELTA_RULE,
-    "qwen3_5_moe_text": DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 64},
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 4096},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA | {"num_hidden_layers": 6, "rope_parameters": GEMMA3_ROPE},
-    "gpt_oss": LOCAL_EXPERTS | {"sliding_window": 4, "rope_parameters": YARN | {"truncate": False}},
-}
+CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 
 
 @pytest.fixture
@@ -105,18 +28,9 @@ def files():
     return gguf_files
 
 
-def random_model(files, family="llama", **settings):
-    sizes = json.loads(json.dumps(SIZES | FAMILIES[family] | settings))
-    config = transformers.AutoConfig.for_model(family, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, experts_implementation="eager", attn_implementation="eager"
-    )
-    return files.fit_q8_0(model)
-
-
 @pytest.fixture
 def llama(files, tmp_path):
-    model = random_model(files)
+    model = files.random_model()
     return files.write_gguf(tmp_path / "model.gguf", model, "Q8_0"), model
 
 
@@ -126,7 +40,7 @@ def greedy(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_architecture_gives_its_models_logits(files, tmp_path, family, device):
-    twin = random_model(files, family)
+    twin = files.random_model(family)
     path = files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0")
     model = bitkiln.from_pretrained(path, **placement(device), attn_implementation="eager")
     assert type(model) is type(twin)
@@ -138,9 +52,23 @@ def test_each_architecture_gives_its_models_logits(files, tmp_path, family, devi
         assert greedy(model) == greedy(twin)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_moe_text", "gpt_oss"])
+def test_each_matrix_may_have_a_type_of_its_own(files, tmp_path, family, device):
+    path, twin = files.write_mixed_pair(tmp_path, family)
+    model = bitkiln.from_pretrained(path, **placement(device), attn_implementation="eager")
+    assert_same_logits(model, twin)
+    assert "native decoder" in bitkiln.explain(model).splitlines()[0]
+    prompt = PROMPT[:1].to(device)
+    scores = model.generate(
+        prompt, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    expected = model(scores.sequences).logits[0, prompt.shape[1] - 1 : -1]
+    assert relative_error(torch.cat(scores.logits), expected) <= (2e-5 if device == "cpu" else 3e-2)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
 def test_dense_tensors_are_put_in_order_too(files, tmp_path, family):
-    twin = random_model(files, family)
+    twin = files.random_model(family)
     path = files.write_gguf(tmp_path / "model.gguf", twin)
     with pytest.warns(UserWarning, match="not quantized"):
         model = bitkiln.from_pretrained(path, dtype=torch.float32)
@@ -166,6 +94,20 @@ def test_k_quants_give_the_logits_of_their_dense_twin(tmp_path, device):
     assert (expected.amax(1, keepdim=True) - chosen).max() <= 2e-2 * expected.abs().max()
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_dequantized_experts_are_as_transformers_takes_them(files, tmp_path, family):
+    twin = files.random_model(family)
+    path = files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0")
+    assert main(["dequantize", str(path), str(tmp_path / "dense"), "--dtype", "float32"]) == 0
+    assert relative_error(logits(load_dense(tmp_path / "dense")), logits(twin)) <= 2e-5
+
+
+def test_dense_experts_of_gpt_oss_are_refused_by_name(files, tmp_path):
+    path = files.write_gguf(tmp_path / "model.gguf", files.random_model("gpt_oss"))
+    with pytest.raises(bitkiln.FormatError, match="gpt-oss's experts are dense"):
+        bitkiln.from_pretrained(path)
+
+
 def test_a_file_is_found_by_its_directory_or_by_gguf_file(llama):
     path, twin = llama
     (path.parent / "mmproj-model.gguf").write_bytes(b"a vision tower")
@@ -182,7 +124,7 @@ def test_a_file_is_found_by_its_directory_or_by_gguf_file(llama):
 
 
 def test_every_part_is_fetched_from_the_hub(files, tmp_path, monkeypatch):
-    twin, fetched = random_model(files), []
+    twin, fetched = files.random_model(), []
     files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0", split_max_tensors=12)
 
     def download(repository, file, subfolder, revision):
@@ -196,13 +138,17 @@ def test_every_part_is_fetched_from_the_hub(files, tmp_path, monkeypatch):
     assert_same_logits(model, twin)
 
 
-def test_an_adapter_trains_as_on_the_dense_model(llama, device):
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_an_adapter_trains_as_on_the_dense_model(files, tmp_path, family, device):
     peft = pytest.importorskip("peft")
-    path, twin = llama
+    path, twin = files.write_mixed_pair(tmp_path, family, tie_word_embeddings=False)
+    targets = {"target_modules": ["embed_tokens", "q_proj", "v_proj"]}
+    if family == "qwen3_moe":
+        targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     gradients = []
     for base in (bitkiln.from_pretrained(path, **placement(device)), twin):
         torch.manual_seed(0)
-        settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        settings = peft.LoraConfig(**targets, init_lora_weights=False)
         model = peft.get_peft_model(base, settings)
         adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         torch.manual_seed(1)
@@ -215,7 +161,7 @@ def test_an_adapter_trains_as_on_the_dense_model(llama, device):
 
 
 def test_any_part_of_a_split_file_stands_for_all(files, tmp_path):
-    twin = random_model(files)
+    twin = files.random_model()
     files.write_gguf(tmp_path / "model.gguf", twin, "Q8_0", split_max_tensors=12)
     first, second, third = sorted(tmp_path.iterdir())
     for path in (second, tmp_path):
@@ -247,9 +193,34 @@ def test_warm_finds_the_layers_that_loading_makes():
     assert isinstance(models[0].lm_head, bitkiln.Linear)
 
 
-def test_the_plugin_for_vllm_refuses_it_by_name():
-    with pytest.raises(bitkiln.Error, match="format gguf, which the plugin for vLLM does not load"):
-        open_checkpoint(str(K_QUANTS))
+@pytest.mark.parametrize("kind", CODEBOOK_TYPES)
+def test_every_point_of_a_codebook_is_the_gguf_packages(files, kind):
+    import gguf
+
+    number = gguf.GGMLQuantizationType[kind]
+    blocks = torch.randint(256, (512, 4 * gguf.GGML_QUANT_SIZES[number][1]), dtype=torch.uint8)
+    blocks.view(512, 4, -1)[..., -1 if kind == "IQ1_M" else 1] &= 0xBF  # keeps the scale finite
+    tensors = {"ggml_blocks": blocks, "ggml_type": torch.tensor([number])}
+    layer = bitkiln.Linear.from_tensors(tensors, {"quant_method": "gguf"})
+    assert torch.equal(layer.dequantize(), torch.tensor(gguf.dequantize(blocks.numpy(), number)))
+
+
+def test_a_scale_of_q1_0_that_cannot_be_doubled_is_refused():
+    stored = layer_vector("gguf/q1_0").stored
+    stored.tensors["ggml_blocks"][3, :2] = torch.tensor([40000.0]).half().view(torch.uint8)
+    with pytest.raises(bitkiln.FormatError, match="a scale of Q1_0 is 40000"):
+        stored.layer()
+
+
+def test_inspect_says_which_layers_are_widened(files, tmp_path, capsys):
+    twin = files.random_model(**WIDE)
+    path = files.write_gguf(tmp_path / "model.gguf", twin, files.by_name(attn_q="IQ2_XS"))
+    assert main(["inspect", str(path)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[2:5] for line in lines if ", widened" in line] == [
+        ["gguf-iq2_xs,", "widened", "4"]
+    ]
+    assert lines[-1] == "2 layers are widened without loss, from 39.0 KiB to 76.5 KiB"
 
 
 def test_inspect_names_the_types(capsys):
@@ -284,7 +255,7 @@ def test_inspect_names_the_types(capsys):
     ],
 )
 def test_a_contradictory_file_is_refused(files, tmp_path, change, message):
-    path = files.write_gguf(tmp_path / "model.gguf", random_model(files), "Q8_0", **change)
+    path = files.write_gguf(tmp_path / "model.gguf", files.random_model(), "Q8_0", **change)
     with pytest.raises(bitkiln.FormatError, match=message):
         bitkiln.from_pretrained(path)
 
@@ -313,7 +284,10 @@ UP = b"blk.0.ffn_up.weight"  # followed by its rank, two dimensions, type and of
         (lambda data: _set(data, UP, 4, "<Q", 100), "ffn_up.weight: .* blocks of 256"),
         (lambda data: _set(data, UP, 12, "<Q", 2**62), "ffn_up.weight: a dimension is"),
         (lambda data: _set(data, UP, 20, "<I", 99), "ffn_up.weight: its type, 99, is unknown"),
-        (lambda data: _set(data, UP, 20, "<I", 16), "ffn_up.weight: its type, IQ2_XXS, is not"),
+        (
+            lambda data: _set(_set(data, UP, 20, "<I", 9), UP, 12, "<Q", 1),
+            "ffn_up.weight: its type, Q8_1, is not",
+        ),
         (lambda data: _set(data, UP, 24, "<Q", 32), "ffn_up.weight: it overlaps"),
         (lambda data: data.replace(b"llama", b"mamba"), 'architecture "mamba" is not supported'),
     ],

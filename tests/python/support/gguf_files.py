@@ -1,10 +1,18 @@
 """Writes a model of Transformers as a GGUF file, with the changes that llama.cpp expects."""
 
+import itertools
+import json
 import math
 import re
+import warnings
 
 import gguf
 import torch
+import transformers
+
+import bitkiln
+from gguf_families import FAMILIES, SIZES, WIDE, WIDER_IN_FAMILY
+from layers import layer_vector
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -122,15 +130,33 @@ def _names(architecture, layers):
     return gguf.get_tensor_name_map(number, layers)
 
 
+def _rounded(array, kind):
+    return gguf.quantize(array, gguf.GGMLQuantizationType[kind]), gguf.GGMLQuantizationType[kind]
+
+
+def random_blocks(array, kind):
+    """Blocks drawn from the golden vector, since the gguf package cannot round to most types."""
+    number = gguf.GGMLQuantizationType[kind]
+    weights, size = gguf.GGML_QUANT_SIZES[number]
+    blocks = layer_vector(f"gguf/{kind.lower()}").stored.tensors["ggml_blocks"].view(-1, size)
+    drawn = torch.randint(len(blocks), (*array.shape[:-1], array.shape[-1] // weights))
+    return blocks[drawn].flatten(-2).numpy(), number
+
+
+def by_name(**kinds):
+    """Random blocks of these types, and of Q4_K for any other matrix."""
+    return lambda name, array: random_blocks(array, kinds.get(name.split(".")[-2], "Q4_K"))
+
+
 def write_gguf(path, model, kind=None, *, keys=None, edit=None, prepare=None, **splitting):
-    """`kind` is the GGUF type of the matrices, unless they are to stay in float32.
+    """`kind` is the GGUF type of the matrices, unless they are to stay in float32. Or it is a
+    function from a matrix's name and array to its data and type.
 
     `keys` are further settings, `edit` changes the tensors, and `prepare` the writer.
     """
     config = model.config
     architecture = ARCHITECTURES[config.model_type]
     names, suffixes = _names(architecture, config.num_hidden_layers), (".weight", ".bias")
-    kind = kind and gguf.GGMLQuantizationType[kind]
     tensors = {names.get_name(name, suffixes): value for name, value in _converted(model)}
     settings = _settings(model, tensors) | (keys or {})
     if edit is not None:
@@ -148,7 +174,8 @@ def write_gguf(path, model, kind=None, *, keys=None, edit=None, prepare=None, **
         if kind is None or not is_matrix:
             writer.add_tensor(name, array)
         else:
-            writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
+            data, number = kind(name, array) if callable(kind) else _rounded(array, kind)
+            writer.add_tensor(name, data, raw_dtype=number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -169,3 +196,50 @@ def fit_q8_0(model):
         codes[..., ::32] = 127 * codes[..., ::32].sign().add(0.5).sign()
         values.copy_(codes * 2.0 ** -round(6 + math.log2(values.shape[-1]) / 2))
     return model.eval()
+
+
+def random_model(family="llama", **settings):
+    sizes = json.loads(json.dumps(SIZES | FAMILIES[family] | settings))
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation="eager", attn_implementation="eager"
+    )
+    return fit_q8_0(model)
+
+
+def wide_model(family, **settings):
+    wider = (sizes for key, sizes in WIDER_IN_FAMILY.items() if key in FAMILIES[family])
+    return random_model(family, **WIDE | {k: v for one in wider for k, v in one.items()} | settings)
+
+
+def write_mixed_pair(root, family, **settings):
+    """A file whose matrices take these types in turn, and its dense twin."""
+    types = ("Q6_K", "IQ3_S", "IQ2_XS", "Q5_K", "IQ1_S", "Q4_K", "IQ1_M", "Q1_0", "IQ3_XXS")
+    kinds, stored = itertools.cycle(types), {}
+
+    def quantized(name, array):
+        stored[name] = random_blocks(array, next(kinds))
+        return stored[name]
+
+    def expanded(name, _array):
+        data, number = stored[name]
+        if family == "gpt_oss" and "_exps" in name:  # a file may not have these dense
+            return data, number
+        if number != gguf.GGMLQuantizationType.Q1_0:
+            return gguf.dequantize(data, number), None
+        blocks = torch.tensor(data).unflatten(-1, (-1, 18))
+        signs = (blocks[..., 2:, None] >> torch.arange(8) & 1).flatten(-2) * 2.0 - 1
+        return (signs * blocks[..., :2].contiguous().view(torch.half)).flatten(-2).numpy(), None
+
+    model = wide_model(family, **settings)
+    root.mkdir(parents=True, exist_ok=True)
+    path = write_gguf(root / "model.gguf", model, quantized)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is not quantized")
+        twin = bitkiln.from_pretrained(
+            write_gguf(root / "twin.gguf", model, expanded),
+            dtype=torch.float32,
+            experts_implementation="eager",
+            attn_implementation="eager",
+        )
+    return path, twin.dequantize() if family == "gpt_oss" else twin

@@ -134,6 +134,11 @@ def _load_gguf(checkpoint: Checkpoint, request: Request, keywords: dict[str, Any
         if not name.endswith(".bias")
     }
     dense = {n: checkpoint._tensor(n) for n in checkpoint._tensor_names() if n not in of_layers}
+    if config.model_type == "gpt_oss" and any(n.endswith("down_proj.weight") for n in dense):
+        raise FormatError(
+            f"{checkpoint._gguf_file}: gpt-oss's experts are dense, and are supported only if they "
+            "are quantized, as in its MXFP4 files"
+        )
     ours = RequestConfig(request, checkpoint=checkpoint)
     return model_class(config).from_pretrained(
         None, **keywords | {"config": config, "state_dict": dense, "quantization_config": ours}

@@ -13,6 +13,11 @@ from transformers.pytorch_utils import Conv1D
 # Its forward differs from nn.Linear's only in adding the bias in a step of its own.
 _FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+# These multiply the rows by their embed_scale.
+_SCALED_EMBEDDINGS = (
+    "transformers.models.gemma2.modeling_gemma2.Gemma2TextScaledWordEmbedding",
+    "transformers.models.gemma3.modeling_gemma3.Gemma3TextScaledWordEmbedding",
+)
 _HARMLESS_METHODS = {"__init__", "reset_parameters", "extra_repr"}
 
 _KNOWN_SETTINGS = {"is_concatenated", "is_transposed", "has_bias", "has_gate"}
@@ -48,6 +53,16 @@ def linear_shape(module: Any) -> tuple[int, int] | None:
         return None
     rows, columns = module.weight.shape
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def embedding_shape(module: Any) -> tuple[int, int] | None:
+    """[rows, width], if the module only looks rows up, and perhaps scales them."""
+    if type(module) is not nn.Embedding and _class_name(module) not in _SCALED_EMBEDDINGS:
+        return None
+    has_hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    if has_hooks or module.max_norm is not None:
+        return None
+    return module.num_embeddings, module.embedding_dim
 
 
 @dataclasses.dataclass(frozen=True)

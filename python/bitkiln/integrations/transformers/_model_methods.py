@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from bitkiln._nn.embedding import Embedding
 from bitkiln._nn.packed import PackedModule
 
 
@@ -26,5 +27,7 @@ def _num_parameters(
     dense: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
     if only_trainable:
         return dense
-    packed = (module for module in model.modules() if isinstance(module, PackedModule))
-    return dense + sum(module._weight_count for module in packed)
+    packed = {module for module in model.modules() if isinstance(module, PackedModule)}
+    tables = {module._holder for module in packed if isinstance(module, Embedding)}
+    counted = packed - tables if exclude_embeddings else packed | tables
+    return dense + sum(module._weight_count for module in counted)

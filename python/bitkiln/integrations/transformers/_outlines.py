@@ -13,6 +13,7 @@ from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
 from bitkiln._layout import Options
+from bitkiln._nn.embedding import Embedding
 from bitkiln._nn.experts import Experts
 from bitkiln._nn.fusion import empty_group
 from bitkiln._nn.linear import Linear
@@ -22,7 +23,7 @@ from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._plan import make_plan
 from bitkiln.integrations.transformers._quantizer import plan_units
 from bitkiln.integrations.transformers._request import Request
-from bitkiln.integrations.transformers._units import ExpertsUnit, Unit
+from bitkiln.integrations.transformers._units import EmbeddingUnit, ExpertsUnit, LinearUnit, Unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,14 @@ def model_outlines(
             outlines = unit.outlines(checkpoint, request.options)
             for weight, options in outlines:
                 yield weight, Use(options, isinstance(unit, ExpertsUnit))
-            for name, module in _meta_modules(model, unit, outlines).items() if is_wanted else ():
+            if not is_wanted:
+                continue
+            if isinstance(unit, EmbeddingUnit):
+                model.set_submodule(unit.source.name, _meta_embedding(unit, checkpoint))
+                if unit.head is None:
+                    continue
+                unit = LinearUnit([unit.head])
+            for name, module in _meta_modules(model, unit, outlines).items():
                 model.set_submodule(name, module.eval())
     if models is not None and is_wanted:
         models.append(model)
@@ -79,6 +87,15 @@ def _hold_outline(module: Any, weight: Weight, options: Options, *experts: int) 
     module._hold(layer_type, torch.empty(*experts, size, dtype=torch.uint8, device="meta"))
     if weight.bias() is not None:
         module._set_bias(torch.empty(*experts, module.out_features, device="meta"))
+
+
+def _meta_embedding(unit: EmbeddingUnit, checkpoint: Checkpoint) -> Embedding:
+    """One that is tied has the same kernel as one that is not."""
+    embedding = Embedding._empty_for(
+        unit.original, unit.source.name, torch.device("meta"), torch.bfloat16
+    )
+    _hold_outline(embedding, unit.source.read(checkpoint, without_codes=True), Options())
+    return embedding.eval()
 
 
 def _meta_modules(model: Any, unit: Unit, outlines: list[tuple[Weight, Options]]) -> dict[str, Any]:

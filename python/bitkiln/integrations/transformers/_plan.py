@@ -12,9 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
+from bitkiln._nn.embedding import can_be_packed
 from bitkiln.integrations.transformers import _accounting
 from bitkiln.integrations.transformers._dense import DenseRoute
-from bitkiln.integrations.transformers._known_modules import linear_shape
+from bitkiln.integrations.transformers._known_modules import embedding_shape, linear_shape
 from bitkiln.integrations.transformers._matching import Matcher, Sources
 from bitkiln.integrations.transformers._request import Rounding, Scheme
 from bitkiln.integrations.transformers._routes import Route, Router, list_entries
@@ -68,7 +69,13 @@ def make_plan(
     packed |= {name: s for name, s in rounded.stacked.items() if name not in kept | ties.kept}
     sources = [s for found in packed.values() for parts in found.values() for s in parts]
     sources += ties.copies_of(packed)
-    sources += _head_of_quantized_embedding(model, matcher, routes, checkpoint)
+    # A checkpoint that is saved has to keep its tie, and these formats are never saved.
+    if checkpoint.config.get("quant_method") in UNWRITTEN_FORMATS:
+        sources += _head_of_quantized_embedding(model, matcher, routes)
+        if embedding := _packed_embedding(model, matcher, routes, sources, kept, checkpoint):
+            key = f"{embedding.name}.weight"
+            packed[key] = {key: [embedding]}
+            sources.append(embedding)
     if rounded.head is not None:
         sources += _rounded_head(model, *rounded.head, routes, sources)
 
@@ -147,11 +154,9 @@ def _packed_routes(
 
 
 def _head_of_quantized_embedding(
-    model: Any, matcher: Matcher, routes: dict[str, Route], checkpoint: Checkpoint
+    model: Any, matcher: Matcher, routes: dict[str, Route]
 ) -> list[Source]:
-    """A tied head is packed from the embedding's codes, though the embedding becomes dense."""
-    if checkpoint.config.get("quant_method") not in UNWRITTEN_FORMATS:
-        return []  # a saved checkpoint has to keep the tie
+    """A tied head is packed from the embedding's codes."""
     head = model.get_output_embeddings()
     name = next((name for name, module in matcher.modules.items() if module is head), "")
     key, shape = f"{name}.weight", linear_shape(head)
@@ -159,6 +164,29 @@ def _head_of_quantized_embedding(
     if route is None or shape is None or head.bias is not None or not route.entries[0].is_quantized:
         return []
     return [Source(name, route.entries[0].modules[0], shape, False, is_tied=True)]
+
+
+def _packed_embedding(
+    model: Any,
+    matcher: Matcher,
+    routes: dict[str, Route],
+    sources: list[Source],
+    kept: set[str],
+    checkpoint: Checkpoint,
+) -> Source | None:
+    """None if the model's embedding is not quantized, or has to be dense."""
+    embedding = model.get_input_embeddings()
+    name = next((name for name, module in matcher.modules.items() if module is embedding), "")
+    key, shape = f"{name}.weight", embedding_shape(embedding)
+    route = routes.get(key)
+    if shape is None or name in kept or route is None or route.converter is not None:
+        return None
+    supplied = routes.keys() | {f"{source.name}.weight" for source in sources}
+    tied = {target for target, source in model.all_tied_weights_keys.items() if source == key}
+    if not route.entries[0].is_quantized or not tied <= supplied:
+        return None
+    source = Source(name, route.entries[0].modules[0], shape, False)
+    return source if can_be_packed(source.read(checkpoint, without_codes=True)) else None
 
 
 def _rounded_head(

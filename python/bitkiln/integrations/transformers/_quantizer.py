@@ -26,6 +26,7 @@ from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.views import usable_device
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error
+from bitkiln._nn.embedding import Embedding
 from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers import _accounting, _model_files, _model_methods, _parallel
 from bitkiln.integrations.transformers._modules import PackedExperts, Pending
@@ -52,6 +53,7 @@ from bitkiln.integrations.transformers.rounding._loading import calibrate_pendin
 _METHOD = "bitkiln"
 # Parts of reading and packing a layer use one thread, so several layers are in flight at once.
 _MAX_UNITS_IN_FLIGHT = 8
+_VOCABULARY_ROWS = 30_000
 
 
 class RequestConfig(QuantizationConfigMixin):  # type: ignore[misc]
@@ -174,10 +176,12 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         try:
             machine.nvrtc_version(machine.driver_version())
         except Error:
-            weight, options = self._units[0].outlines(self.checkpoint, self.request.options)[0]
-            layer_type = LayerType.of(weight, "cuda", options)
-            routed = isinstance(self._units[0], ExpertsUnit)
-            layer_type.prepare(self._dtype, usable_device("cuda"), routed)
+            unit = self._units[0]
+            for weight, options in unit.outlines(self.checkpoint, self.request.options)[:1]:
+                layer_type = LayerType.of(weight, "cuda", options)
+                layer_type.prepare(
+                    self._dtype, usable_device("cuda"), isinstance(unit, ExpertsUnit)
+                )
 
     def _hide_dense(self, _model: Any, state: dict[str, Any], *_others: Any) -> None:
         """Keeps Transformers from loading codes into the parameters that _fill_dense() makes."""
@@ -245,6 +249,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self.quantization_config.request = self.request
 
     def _load(self, model: Any, units: list[Unit]) -> None:
+        # An embedding or a head takes many times as long as any other layer, so it starts first.
+        units = sorted(units, key=lambda unit: unit.sources[0].shape[0] < _VOCABULARY_ROWS)
         placements = [self._placement(model, next(iter(u.sources_by_module()))) for u in units]
         pool = ThreadPoolExecutor(min(_MAX_UNITS_IN_FLIGHT, len(os.sched_getaffinity(0))))
         try:
@@ -278,7 +284,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # as after saving
         dense: dict[str, nn.Module] = {}
         for name, module in model.named_modules():
-            if isinstance(module, PackedExperts):
+            if isinstance(module, (PackedExperts, Embedding)):
                 dense[name] = module.dense(dtype)
             elif isinstance(module, Linear) and name in self._conv1d:
                 dense[name] = _dense_conv1d(module, dtype)

@@ -1,4 +1,4 @@
-"""The pieces in which a model is loaded: a layer, layers that are fused, or a stack of experts."""
+"""The pieces in which a model is loaded: a layer, fused layers, an embedding, or experts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from bitkiln._binding.weight import Weight
 from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import Error, FormatError
 from bitkiln._layout import Options
+from bitkiln._nn.embedding import Embedding, TiedEmbedding
 from bitkiln._nn.experts import Experts
 from bitkiln._nn.fusion import fuse
 from bitkiln._nn.linear import Linear
@@ -94,6 +95,32 @@ class LinearUnit(Unit):
         if len(fused := Weight.fused_if_possible(list(weights.values()))) < len(weights):
             return [(fused[0], _options_for(options, weights))]
         return [(weight, _options_for(options, [name])) for name, weight in weights.items()]
+
+
+class EmbeddingUnit(Unit):
+    """An embedding, and the head that is tied to it if there is one."""
+
+    def __init__(self, original: nn.Embedding, source: Source, head: Source | None = None) -> None:
+        self.original, self.source, self.head = original, source, head
+        self.sources = [source] if head is None else [source, head]
+
+    def sources_by_module(self) -> dict[str, list[Source]]:
+        return {source.name: [source] for source in self.sources}
+
+    def build(self, checkpoint: Checkpoint, placement: Placement, note: Note) -> list[nn.Module]:
+        device, _, dtype, offload = vars(placement).values()
+        settings = self.original, self.source.name, device, dtype
+        if self.head is not None:
+            head: Any = LinearUnit([self.head]).build(checkpoint, placement, note)[0]
+            return [TiedEmbedding._empty_for(*settings)._tie_to(head), head]
+        note(self.sources, weight := self.source.read(checkpoint))
+        embedding = Embedding._empty_for(*settings, offload)
+        embedding._pack([weight], device)
+        return [embedding]
+
+    def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
+        """Only a head's, since nothing multiplies by an embedding."""
+        return [] if self.head is None else LinearUnit([self.head]).outlines(checkpoint, options)
 
 
 class ExpertsUnit(Unit):
@@ -192,6 +219,12 @@ def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator
         else:
             linears[source.name].append(source)
 
+    embeddings = []
+    for name in [name for name in linears if isinstance(modules[name], nn.Embedding)]:
+        (source,) = linears.pop(name)
+        head = next((s for s in sources if s.is_tied and s.stored == source.stored), None)
+        embeddings.append(EmbeddingUnit(modules[name], source, head and linears.pop(head.name)[0]))
+
     for parent, block in modules.items() if should_fuse else ():
         names = [f"{parent}.{leaf}" for leaf in fusable_children(block)]
         # The last children may be dense, as Qwen3.5's two small ones often are.
@@ -204,13 +237,18 @@ def make_units(model: Any, sources: list[Source], should_fuse: bool) -> Iterator
             yield LinearUnit([source for name in names for source in linears.pop(name)])
     yield from (LinearUnit(parts) for parts in linears.values())
     yield from (ExpertsUnit(name, modules[name], members) for name, members in stacks.items())
+    yield from embeddings
 
 
 def unfuse_hooked(model: Any, units: list[Unit]) -> Iterator[Unit]:
-    """Where a device map has put hooks on the layers, their block will call each by itself."""
+    """Where a device map has put hooks on the layers, their block will call each by itself. An
+    embedding and its head may then be on different devices."""
     for unit in units:
-        is_linear = isinstance(unit, LinearUnit)
-        if is_linear and hasattr(model.get_submodule(unit.sources[0].name), "_hf_hook"):
+        modules = map(model.get_submodule, unit.sources_by_module())
+        is_hooked = any(hasattr(module, "_hf_hook") for module in modules)
+        if is_hooked and isinstance(unit, LinearUnit):
             yield from (LinearUnit(sources) for sources in unit.sources_by_module().values())
+        elif is_hooked and isinstance(unit, EmbeddingUnit) and unit.head is not None:
+            yield from (EmbeddingUnit(unit.original, unit.source), LinearUnit([unit.head]))
         else:
             yield unit

@@ -30,4 +30,15 @@ struct ExpandArguments {
   int inputs;
 };
 
+struct LookupArguments {
+  ExpandArguments weight;  // its `dense` is [rows, inputs]
+  const i64* ids;
+  // In a decoder, `ids` is [sequences, slots], and each sequence has `step_tokens` rows, from the
+  // slot that its length names. Otherwise this is null, and `ids` is [rows].
+  const int* lengths;
+  int slots;
+  int step_tokens;
+  bool overlaps;
+};
+
 }  // namespace bitkiln::cuda

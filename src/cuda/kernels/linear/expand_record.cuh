@@ -63,7 +63,8 @@ class RecordExpansion {
       for (int i = 0; i < 8; ++i) {
         const int half = i / 2 % 2;
         float value = float_of_half<kOperandType>(operand[i / 2], i % 2) * gains[half];
-        if constexpr (Decode::kScalesSums) value *= decoder.scale(step / Decode::kUnitSteps, half);
+        if constexpr (Decode::kScalesSums)
+          value = rounded_product(value, decoder.scale(step / Decode::kUnitSteps, half));
         if constexpr (Decode::kOffsetsSums)
           value += decoder.offset(step / Decode::kUnitSteps, half);
         tile.at[lane / 4 + 8 * half][kStepSlots * step + i / 4 * 8 + lane % 4 * 2 + i % 2] =
@@ -95,6 +96,17 @@ class RecordExpansion {
         if (columns[i] >= 0 && columns[i] < call_.inputs)
           store_one(start + columns[i], values.of[i]);
       }
+    }
+  }
+
+  // Stores one of the tile's rows as row `target` of `dense`. The slots must be in order.
+  BITKILN_INLINE void store_row(int lane, const ExpandedTile& tile, int row, i64 target,
+                                float factor) const {
+    BITKILN_UNROLL
+    for (int slot = 0; slot < kBlockSlots; slot += kLanes) {
+      const int column = block_ * kBlockSlots + slot + lane;
+      if (column < call_.inputs)
+        store_one(target * call_.inputs + column, tile.at[row][slot + lane] * factor);
     }
   }
 
@@ -165,6 +177,42 @@ class RecordExpansion {
   int weight_;
   int strip_;
   int block_;
+};
+
+// One block of one row of a lookup.
+template <RecordFormat kFormat, Real kOutput>
+class RowLookup {
+ public:
+  BITKILN_INLINE RowLookup(const LookupArguments& call, i64 row, int block)
+      : row_(row),
+        channel_(channel_of(call, row)),
+        record_(call.weight, 0,
+                (channel_ < 0 ? 0 : channel_ / kStripChannels) * call.weight.blocks + block) {}
+
+  BITKILN_INLINE void decode(int lane, ExpandedTile& tile) const { record_.decode(lane, tile); }
+
+  BITKILN_INLINE void store(int lane, const ExpandedTile& tile) const {
+    record_.store_row(lane, tile, channel_ & (kStripChannels - 1), row_,
+                      channel_ < 0 ? float_from_bits(0x7FC00000) : 1);
+  }
+
+ private:
+  // -1 if the weight has no such channel.
+  static BITKILN_INLINE int channel_of(const LookupArguments& call, i64 row) {
+    i64 index = row;
+    if (call.lengths != nullptr) {
+      const int sequence = static_cast<int>(row) / call.step_tokens;
+      const int slot = call.lengths[sequence] + static_cast<int>(row) % call.step_tokens;
+      if (slot < 0 || slot >= call.slots) return -1;
+      index = i64{sequence} * call.slots + slot;
+    }
+    const i64 id = call.ids[index];
+    return id >= 0 && id < call.weight.outputs ? static_cast<int>(id) : -1;
+  }
+
+  i64 row_;
+  int channel_;
+  RecordExpansion<kFormat, kOutput> record_;
 };
 
 }  // namespace bitkiln::cuda

@@ -79,6 +79,9 @@ BITKILN_INLINE u32 look_up_bytes(u32 low, u32 high, u32 selector) {
   return d;
 }
 
+// No addition is fused with it.
+BITKILN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
 // Roughly a / b, clamped to [0, 1]. NaN gives 0.
 BITKILN_INLINE float saturated_ratio(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from bitkiln._errors import Error
+from bitkiln._nn.embedding import Embedding
 from bitkiln._nn.linear import Linear
 from bitkiln.integrations.transformers._saving._names import template_of
 from bitkiln.integrations.transformers._saving._state import is_packed_experts
@@ -26,7 +27,9 @@ def shapes_of(model: nn.Module, prefix: str = "") -> Shapes:
     module: Any
     for name, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         own = {key: tuple(p.shape) for key, p in module._parameters.items() if p is not None}
-        if isinstance(module, Linear):
+        if isinstance(module, Embedding):
+            own = {"weight": (module.num_embeddings, module.embedding_dim)}
+        elif isinstance(module, Linear):
             own["weight"] = (module.out_features, module.in_features)
         elif isinstance(module, Conv1D):
             own["weight"] = own["weight"][::-1]

@@ -10,9 +10,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from bitkiln._binding import decoder as native
+from bitkiln._nn.embedding import Embedding, TiedEmbedding
 from bitkiln._nn.experts import Experts
 from bitkiln._nn.fusion import FusedPart, Group
 from bitkiln._nn.linear import Linear
+from bitkiln._nn.mixed_experts import MixedExperts
 from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers.generation._caches import EVERY_SLOT, RECURRENT_STATE
 from bitkiln.integrations.transformers.generation._families import (
@@ -139,6 +141,8 @@ class _Reader:
             return self._packed(layer, layer.bias)
         if type(layer) is FusedPart:
             raise self._refusal(layer, "is apart from the layers that it was fused with")
+        if type(layer) is MixedExperts:
+            raise self._refusal(layer, f"has experts of {len(layer.stacks)} formats")
         if type(layer) is not nn.Linear:
             raise self._wrong_class(layer)
         return self._dense(layer)
@@ -157,7 +161,11 @@ class _Reader:
         rest = layers[len(group.parts) :]
         return self._packed(layers[0], bias), *map(self.matrix, rest)
 
-    def embedding(self, module: Any) -> tuple[torch.Tensor, float]:
+    def embedding(self, module: Any) -> tuple[torch.Tensor | native.PackedEmbedding, float]:
+        if type(module) in (Embedding, TiedEmbedding):
+            matrix, shape = self._packed(module._holder, None), module.weight.shape
+            packed = native.PackedEmbedding(matrix, module.like.dtype, shape)
+            return packed, module._rounded_scale().item()
         scale = 1.0
         if type(module) is not nn.Embedding:
             self.expect(module, "ScaledWordEmbedding")

@@ -86,7 +86,7 @@ class NativeEngine(Engine):
     def _knows_every_token(self) -> bool:
         """If not, the model's own code gives the token its meaning, or the usual error."""
         least, most = torch.stack(self._tokens.aminmax()).tolist()
-        return bool(least >= 0 and most < len(self._embedding))
+        return bool(least >= 0 and most < self._embedding.shape[0])
 
     def _recomputation(self) -> int | None:
         """The length at which the whole text must run again, if it is still to come."""
@@ -101,7 +101,9 @@ class NativeEngine(Engine):
     # Memory.
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self._embedding.new_empty(shape, dtype=dtype)
+        return torch.empty(
+            shape, dtype=dtype or self._embedding.dtype, device=self._embedding.device
+        )
 
     def _make_room(self, seen: int) -> None:
         """Makes a larger state, which holds the first `seen` slots of the present one."""
