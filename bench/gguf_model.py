@@ -2,13 +2,17 @@
 
     PYTHONPATH=python python bench/gguf_model.py [--blocks N] [--vocabulary N] [--llama-cpp]
 
-The weights are random. The file takes 4.9 GB, and is in the page cache when it is loaded. With
---llama-cpp, which needs what against_llama_cpp.py needs, the two decode it in turns on the CPU.
+The weights are random. The file takes 4.9 GB in TMPDIR, and is in the page cache when it is
+loaded. With --llama-cpp, which needs what against_llama_cpp.py needs, the two decode it in turns
+on the CPU.
 """
 
 import argparse
 import functools
+import itertools
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -24,8 +28,14 @@ WIDTH, MLP_WIDTH, KEY_WIDTH = 4096, 14336, 1024
 
 
 @functools.cache
-def random_blocks(kind: str, inputs: int, outputs: int) -> torch.Tensor:
-    return checkpoints.FORMATS[kind](inputs, outputs)[0]["ggml_blocks"]
+def random_blocks(kind: str) -> memoryview:
+    """A few megabytes, which every matrix repeats: drawing gigabytes takes longer than the rest."""
+    return checkpoints.FORMATS[kind](256, 32749)[0]["ggml_blocks"].flatten().numpy().data
+
+
+def fill(descriptor: int, pattern: memoryview, offset: int, size: int) -> None:
+    for start in range(0, size, len(pattern)):
+        os.pwrite(descriptor, pattern[: size - start], offset + start)
 
 
 def write(path: Path, blocks: int, vocabulary: int) -> None:
@@ -40,14 +50,24 @@ def write(path: Path, blocks: int, vocabulary: int) -> None:
     writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("none")
 
-    def add(name: str, kind: str, inputs: int, outputs: int) -> None:
-        data = random_blocks(kind, inputs, outputs).numpy()
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType[kind.upper()])
+    contents: list[tuple[memoryview, int]] = []  # a pattern and a size for each tensor
 
-    ones = np.ones(WIDTH, np.float32)
+    def add(name: str, kind: str, inputs: int, outputs: int) -> None:
+        number = gguf.GGMLQuantizationType[kind.upper()]
+        shape = gguf.quant_shape_to_byte_shape((outputs, inputs), number)
+        writer.add_tensor_info(
+            f"{name}.weight", shape, np.dtype(np.uint8), shape[0] * shape[1], number
+        )
+        contents.append((random_blocks(kind), shape[0] * shape[1]))
+
+    def add_norm(name: str) -> None:
+        ones = np.ones(WIDTH, np.float32)
+        writer.add_tensor_info(f"{name}.weight", ones.shape, ones.dtype, ones.nbytes)
+        contents.append((ones.data.cast("B"), ones.nbytes))
+
     add("token_embd", "q4_k", WIDTH, vocabulary)
     add("output", "q6_k", WIDTH, vocabulary)
-    writer.add_tensor("output_norm.weight", ones)
+    add_norm("output_norm")
     for index in range(blocks):
         wider = "q6_k" if index % 2 else "q4_k"  # half of the blocks have more bits for two layers
         add(f"blk.{index}.attn_q", "q4_k", WIDTH, WIDTH)
@@ -57,12 +77,21 @@ def write(path: Path, blocks: int, vocabulary: int) -> None:
         add(f"blk.{index}.ffn_gate", "q4_k", WIDTH, MLP_WIDTH)
         add(f"blk.{index}.ffn_up", "q4_k", WIDTH, MLP_WIDTH)
         add(f"blk.{index}.ffn_down", wider, MLP_WIDTH, WIDTH)
-        writer.add_tensor(f"blk.{index}.attn_norm.weight", ones)
-        writer.add_tensor(f"blk.{index}.ffn_norm.weight", ones)
+        add_norm(f"blk.{index}.attn_norm")
+        add_norm(f"blk.{index}.ffn_norm")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
     writer.close()
+
+    patterns, sizes = zip(*contents, strict=True)
+    lengths = (
+        writer.ggml_pad(size, writer.data_alignment) for size in (path.stat().st_size, *sizes)
+    )
+    *offsets, end = itertools.accumulate(lengths)
+    with path.open("r+b") as file, ThreadPoolExecutor() as pool:
+        file.truncate(end)
+        list(pool.map(functools.partial(fill, file.fileno()), patterns, offsets, sizes))
 
 
 def race_on_cpu(path: Path, vocabulary: int) -> None:
@@ -88,7 +117,9 @@ def main() -> None:
     transformers.utils.logging.disable_progress_bar()
     load = bitkiln.from_pretrained  # so that its imports are not timed
     with tempfile.TemporaryDirectory() as directory:
+        start = now()
         write(path := Path(directory, "model.gguf"), arguments.blocks, arguments.vocabulary)
+        print(f"{now() - start:.1f} s to write the file", flush=True)
         if arguments.llama_cpp:
             return race_on_cpu(path, arguments.vocabulary)
         start = now()
