@@ -19,7 +19,15 @@ from bitkiln.integrations.transformers._outlines import model_outlines
 from bitkiln.integrations.transformers._request import Request
 from layers import gptq, layer_vector, layer_vector_names, relative_error
 from models import PROMPT, load_dense, read_tensors, rewrite, write_dense, write_pair
-from vllm_models import BLOCK, FORMATS, with_quantized, write, write_gpt_oss, write_stacked_fp8
+from vllm_models import (
+    BLOCK,
+    FORMATS,
+    with_quantized,
+    write,
+    write_gguf,
+    write_gpt_oss,
+    write_stacked_fp8,
+)
 from vllm_support import ON_CPU, assert_same_layers, environment_with_plugin, has_cpu_kernels
 
 if importlib.util.find_spec("vllm") is None:
@@ -29,7 +37,9 @@ if importlib.util.find_spec("vllm") is None:
 @pytest.fixture
 def start(tmp_path):
     """Starts a program of vllm_ranks.py, and gives a function that waits for its results."""
-    variables = environment_with_plugin(tmp_path) | ON_CPU
+    variables = (
+        environment_with_plugin(tmp_path) | ON_CPU | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    )
     processes = []
 
     def start(program, jobs, *rest):
@@ -69,8 +79,7 @@ def jobs_for(pair, **settings):
 
 
 def test_every_format_loads(tmp_path, load):
-    refused = ("gguf/", "mlx/", "bitsandbytes/")
-    vectors = [layer_vector(name) for name in layer_vector_names() if not name.startswith(refused)]
+    vectors = [layer_vector(name) for name in layer_vector_names()]
     vectors = [vector for vector in vectors if "dynamic" not in vector.stored.config]
     for index, vector in enumerate(vectors):
         n, k = vector.stored.weight.shape
@@ -101,6 +110,8 @@ def test_two_ranks_hold_what_vllm_gives_them_of_the_dense_twin(tmp_path, load):
         jobs_for(mixture, enable_expert_parallel=True),
         jobs_for(write(tmp_path, "mixtral", "act-order")),
         jobs_for(write(tmp_path, "qwen2", "dense k")),
+        jobs_for(write_gguf(tmp_path, "llama", num_hidden_layers=1)),
+        jobs_for(write_gguf(tmp_path, "qwen3_moe", num_hidden_layers=1)),
         jobs_for(write(tmp_path, "llama", "gptq", num_hidden_layers=2), pipeline_parallel_size=2),
         *(jobs_for(pair) for pair in (stacked, gpt_oss)),
         *(jobs_for(pair, enable_expert_parallel=True) for pair in (stacked, gpt_oss)),
@@ -109,7 +120,8 @@ def test_two_ranks_hold_what_vllm_gives_them_of_the_dense_twin(tmp_path, load):
     for case in cases:
         for packed, dense in zip(next(results), next(results), strict=True):
             names = assert_same_layers(packed, dense)
-            assert len(names) == 4 + ("phi3" in str(case[0]["model"])), case
+            model = str(case[0]["model"])
+            assert len(names) == 4 + ("phi3" in model) + 2 * model.endswith(".gguf"), case
 
 
 def test_two_ranks_hold_half_each_in_layouts_that_warm_knows(tmp_path, load):
@@ -157,11 +169,24 @@ def test_what_is_claimed_and_what_is_refused(tmp_path, load):
         ("qwen2", "exl3", {"enforce_eager": True}),
         ("qwen3_moe", "awq", {"enforce_eager": True}),
         ("qwen3_moe", "act-order", {"tensor_parallel_size": 2, "enforce_eager": True}),
+        ("llama", "gguf", {}),
+        ("qwen3_moe", "gguf", {"tensor_parallel_size": 2, "enforce_eager": True}),
     ],
-    ids=["compiled", "two-ranks", "exl3", "experts", "experts-on-two-ranks"],
+    ids=[
+        "compiled",
+        "two-ranks",
+        "exl3",
+        "experts",
+        "experts-on-two-ranks",
+        "gguf",
+        "gguf-on-two-ranks",
+    ],
 )
 def test_the_engine_generates_the_twins_tokens(tmp_path, start, family, kind, settings):
-    model, twin = write(tmp_path, family, kind, eos_token_id=None, num_hidden_layers=2)
+    sizes = {"eos_token_id": None, "num_hidden_layers": 2}
+    model, twin = (
+        write_gguf(tmp_path, family) if kind == "gguf" else write(tmp_path, family, kind, **sizes)
+    )
     wait = start(
         "generate", [{"settings": {"model": model} | settings, "prompts": PROMPT.tolist()}]
     )

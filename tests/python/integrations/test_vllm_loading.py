@@ -10,10 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import bitkiln
+from gguf_families import FAMILIES
 from layers import gptq, relative_error
 from models import load_dense, read_tensors, rewrite, write_dense, write_pair
+from other_writers import bitsandbytes, write_mlx
 from vllm_models import (
     BLOCK,
     FP8_CACHE,
@@ -23,6 +26,7 @@ from vllm_models import (
     with_quantized,
     write,
     write_deepseek,
+    write_gguf,
     write_gpt_oss,
     write_stacked_fp8,
 )
@@ -48,6 +52,9 @@ MODELS = {
     "experts": lambda root: write(root, "qwen3_moe", "awq"),
     "stacked fp8": write_stacked_fp8,
     "gpt-oss": write_gpt_oss,
+    "mlx": lambda root: write_mlx(root, "llama"),
+    "mlx with experts": lambda root: write_mlx(root, "qwen3_moe"),
+    "bitsandbytes": lambda root: write_pair(root, "qwen2", lambda name, k, n: bitsandbytes(k, n)),
 }
 each_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 
@@ -56,7 +63,8 @@ each_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def store(tmp_path_factory):
     if torch.cuda.is_available():
         pytest.skip("vLLM would choose the GPU; hide it with CUDA_VISIBLE_DEVICES")
-    with mock.patch.dict(os.environ, ON_CPU):
+    cache = {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
+    with mock.patch.dict(os.environ, ON_CPU | cache):
         from vllm.platforms import current_platform
 
         from bitkiln.integrations.vllm import register
@@ -169,6 +177,56 @@ def test_updates_give_the_new_weights_in_the_old_memory(
         for message in logged_warnings
         if re.match(".*(Linear|Experts|Part|Loading):", message)
     ] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gguf_file_gives_its_twins_weights(tmp_path, loaded, twin_of, family):
+    pair = write_gguf(tmp_path, family)
+    twin, (model, config) = twin_of(pair), loaded(pair[0])
+    assert config.model_config.served_model_name == str(pair[0])
+    assert len(assert_same_layers(packed_weights(model), twin)) >= 9
+    others = {n.removesuffix(".weight"): p for n, p in model.named_parameters() if p.numel()}
+    assert len(assert_same_layers({n: p for n, p in others.items() if n in twin}, twin)) >= 5
+    ids = torch.tensor([0, 95, 17])
+    name = "model.embedding" if family == "gpt_oss" else "model.embed_tokens"
+    embedding = model.get_submodule(name)
+    assert torch.equal(embedding(ids), twin[name][ids])
+    head = getattr(model, "lm_head", embedding)  # Gemma 2 has none
+    is_shared = head.packed_parts is embedding.packed_parts
+    assert is_shared == config.model_config.hf_config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_gguf_file_is_reloaded(tmp_path, loaded, twin_of, reload, load_format):
+    first, second = (write_gguf(tmp_path / name, "qwen3_moe") for name in "ab")
+    twins = twin_of(first), twin_of(second)
+    model, config = loaded(first[0], load_format=load_format)
+    config.load_config.load_format = "bitkiln"
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    reload(model, config)
+    assert_same_layers(packed_weights(model), twins[0])
+    reload(model, config, path=second[0])
+    assert_same_layers(packed_weights(model), twins[1])
+
+
+def test_a_split_gguf_file_brings_its_tokenizer(tmp_path, loaded):
+    from gguf_files import random_model, write_gguf
+
+    def add_tokenizer(writer):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_token_list(["a", "b", "ab", *(f"w{index}" for index in range(93))])
+        writer.add_token_types([1] * 96)
+        writer.add_token_merges(["a b"])
+
+    twin = random_model("qwen2")
+    write_gguf(tmp_path / "model.gguf", twin, "Q8_0", prepare=add_tokenizer, split_max_tensors=20)
+    model, config = loaded(max(tmp_path.iterdir()), skip_tokenizer_init=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model_config.tokenizer)
+    assert tokenizer.encode("abb", add_special_tokens=False) == [2, 1]
+    assert relative_error(packed_weights(model)["lm_head"][:96], twin.lm_head.weight) <= 2e-3
+    with pytest.raises(bitkiln.Error, match="--load-format safetensors cannot read"):
+        loaded(max(tmp_path.iterdir()), load_format="safetensors")
 
 
 def test_an_update_is_refused_unless_it_is_whole_and_in_the_same_format(

@@ -64,6 +64,15 @@ def write_gpt_oss(root, **settings):
     return write(root, "gpt_oss", "none", **settings)
 
 
+def write_gguf(root, family, **settings):
+    """A file of many types, and the directory of its twin."""
+    from gguf_files import write_mixed_pair
+
+    path, twin = write_mixed_pair(root / f"{family} gguf", family, **settings)
+    twin.save_pretrained(path.with_suffix(""))
+    return path, path.with_suffix("")
+
+
 def write_stacked_fp8(root, **settings):
     """Qwen3-MoE with each block's experts in two tensors of FP8 codes."""
     model, twin = write(root, "qwen3_moe", "fp8", moe_intermediate_size=256, **settings)

@@ -68,6 +68,12 @@ def configured(job, store, rank=0, ranks=1):
         yield config
 
 
+def _joined(parts, layer):
+    """gpt-oss has each gate beside its up, though a GGUF file stores them apart."""
+    alternates = layer.moe_config.activation.name == "SWIGLUOAI"
+    return torch.stack(parts, 2).flatten(1, 2) if alternates else torch.cat(parts, 1)
+
+
 def packed_weights(model):
     """The weights of the plugin's layers, by the names that the dense model has for them."""
     found = {}
@@ -79,9 +85,9 @@ def packed_weights(model):
             *inner, down = layer.packed_stacks
             for leaf, stacks in (("w13", inner), ("w2", [down])):
                 weights = [stack._dense(torch.float32) for stack in stacks]
-                found[f"{name}.{leaf}_weight"] = torch.cat(weights, 1)
+                found[f"{name}.{leaf}_weight"] = _joined(weights, layer)
             if inner[0].bias is not None:
-                found[f"{name}.w13_bias"] = torch.cat([stack.bias for stack in inner], 1)
+                found[f"{name}.w13_bias"] = _joined([stack.bias for stack in inner], layer)
                 # Only the first rank adds the bias of a sum over the ranks.
                 zeros = torch.zeros(down._count, down.out_features)
                 found[f"{name}.w2_bias"] = zeros if down.bias is None else down.bias
@@ -103,6 +109,8 @@ def assert_same_layers(packed, dense):
     assert isinstance(packed, dict) and isinstance(dense, dict), (packed, dense)
     names = packed.keys() - {"bytes", "GPU layouts"}
     for name in names:
+        if name == "lm_head" and name not in dense:  # it is tied
+            dense = dense | {name: dense["model.embed_tokens"]}
         if dense[name].any():
             assert relative_error(packed[name], dense[name]) <= 2e-3, name
         else:

@@ -6,5 +6,7 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from bitkiln.integrations.vllm._config import METHOD, BitkilnConfig
+    from bitkiln.integrations.vllm._gguf import register_gguf
 
     register_quantization_config(METHOD)(BitkilnConfig)
+    register_gguf()

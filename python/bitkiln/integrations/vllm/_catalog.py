@@ -85,8 +85,6 @@ class StoredCatalog(Catalog):
 
 def open_checkpoint(path: str) -> Checkpoint:
     checkpoint = Checkpoint(path)
-    if (method := checkpoint.config.get("quant_method")) in ("gguf", "mlx", "bitsandbytes"):
-        raise Error(f"{path} is in the format {method}, which the plugin for vLLM does not load")
     checkpoint._check_nothing_is_left()
     if not checkpoint.modules:
         raise Error(f"{path} has no quantized layers; `bitkiln quantize` can make them")

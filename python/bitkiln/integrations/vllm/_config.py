@@ -119,7 +119,9 @@ class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
         if self._catalog is None:
             vllm_config = get_current_vllm_config()
             path, dummy = _locate(self._model, self._revision, vllm_config), is_dummy(vllm_config)
-            if dummy and not any(Path(path).glob("*.safetensors")):
+            if dummy and not any(
+                f.suffix in (".safetensors", ".gguf") for f in Path(path).iterdir()
+            ):
                 self._catalog = DummyCatalog(path)
             else:
                 self._catalog = StoredCatalog(path, only_outlines=dummy)
@@ -131,7 +133,7 @@ class BitkilnConfig(QuantizationConfig):  # type: ignore[misc]
 def _locate(model: str, revision: str | None, vllm_config: Any) -> str:
     from huggingface_hub import snapshot_download
 
-    if os.path.isdir(model):
+    if os.path.exists(model):
         return model
     settings = vllm_config.load_config
     return snapshot_download(
@@ -161,6 +163,7 @@ def _watch_for_built_models() -> None:
 
 
 def _adopt(model: torch.nn.Module, vllm_config: Any) -> None:
+    from bitkiln.integrations.vllm._embedding import pack_embeddings
     from bitkiln.integrations.vllm._loading import attach
     from bitkiln.integrations.vllm._method import PackedMethod
 
@@ -177,4 +180,7 @@ def _adopt(model: torch.nn.Module, vllm_config: Any) -> None:
         settings = vllm_config.model_config
         return _locate(settings.model, settings.revision, vllm_config)
 
-    attach(model, packed._catalog if packed else config._open(), vllm_config, locate, is_draft)
+    catalog = packed._catalog if packed else config._open()
+    if speculative is None:  # a draft may read its target's embedding as a dense weight
+        pack_embeddings(model, catalog, vllm_config)
+    attach(model, catalog, vllm_config, locate, is_draft)

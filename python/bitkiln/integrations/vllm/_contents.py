@@ -35,7 +35,10 @@ class Contents:
         self.unit_of: dict[str, Unit] = {}
         self.activation_scales: set[str] = set()
         # An update may come after the files have gone.
-        self._model_config = Path(checkpoint._path, "config.json").read_bytes()
+        if checkpoint._gguf_file:
+            self._model_config = json.dumps(checkpoint._gguf_model_config()).encode()
+        else:
+            self._model_config = Path(checkpoint._path, "config.json").read_bytes()
 
         modules_of: dict[str, dict[int, str]] = {}
         for module in checkpoint.modules:

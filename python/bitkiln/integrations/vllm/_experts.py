@@ -69,8 +69,9 @@ class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
 
     @property
     def is_routed_by_vllm(self) -> bool:
-        """Its loaders would split a fused gate and up, so those come by take() instead."""
-        return not self._is_fused and self._inner_roles != [_INTERLEAVED]
+        """Its loaders would split a fused gate and up, and gpt-oss's take no others. Those come by
+        take() instead."""
+        return not self._is_fused and not _alternates(self.moe)
 
     def create_weights(self, layer: Any, params_dtype: torch.dtype, **_sizes: Any) -> None:
         for name in ("w13_weight", "w2_weight"):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
@@ -45,7 +45,7 @@ class _Piece(NamedTuple):
 
 
 def _sections(layer: Any) -> list[_Section]:
-    if isinstance(layer, ParallelLMHead):
+    if isinstance(layer, VocabParallelEmbedding):
         rows = layer.shard_indices
         return [
             _Section(layer.org_vocab_size, rows.org_vocab_start_index, rows.org_vocab_end_index)
@@ -80,7 +80,7 @@ class LinearMethod(PackedMethod, linear.LinearMethodBase):  # type: ignore[misc]
         self._storages: list[Storage | torch.Tensor] = []
 
     def create_weights(self, layer: Any, *_sizes: Any, **settings: Any) -> None:
-        is_head = isinstance(layer, ParallelLMHead)
+        is_head = isinstance(layer, VocabParallelEmbedding)
         is_cut = (
             layer.tp_size > 1 and not is_head and not isinstance(layer, linear.ReplicatedLinear)
         )

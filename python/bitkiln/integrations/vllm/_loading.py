@@ -37,6 +37,16 @@ def attach(
     model.add_module(_END, loading.end)
 
 
+def _with_experts_apart(weights: _Stream) -> _Stream:
+    """MLX stacks its experts under a name of its own, and a Checkpoint lists them one by one."""
+    for name, tensor in weights:
+        block, is_stack, rest = name.partition(".switch_mlp.")
+        if is_stack and tensor.ndim == 3:
+            yield from ((f"{block}.experts.{i}.{rest}", one) for i, one in enumerate(tensor))
+        else:
+            yield name, tensor
+
+
 class Loading:
     def __init__(
         self,
@@ -96,7 +106,7 @@ class Loading:
 
     def _translated(self, weights: _Stream, contents: Contents, taken: set[str]) -> _Stream:
         """The dense model's stream. `taken` gets the parameters that were loaded past vLLM."""
-        for name, tensor in weights:
+        for name, tensor in _with_experts_apart(weights):
             if unit := contents.unit_of.get(name):
                 contents.check_as_stored(name, tensor)
                 if opener := self._opener(unit, name, tensor, contents):
