@@ -169,7 +169,7 @@ def _loaded(name: str, use_cache: bool) -> Extension:
     return extension
 
 
-for _listed in (each for each in CATALOG.values() if not each.defined_in):
+for _listed in (each for each in CATALOG.values() if not each.added_with):
     register(
         _listed.name,
         _listed.extension,

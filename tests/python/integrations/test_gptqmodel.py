@@ -60,7 +60,7 @@ def no_builds(monkeypatch):
     assert attempts == []
 
 
-def loaded(stored, device, backend="auto"):
+def loaded(stored, device, backend="auto", dtype=None):
     """The layer that GPTQModel's loader makes of one module's tensors."""
     from gptqmodel.utils import model as steps
 
@@ -73,7 +73,7 @@ def loaded(stored, device, backend="auto"):
     parent = torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias="bias" in stored.tensors))
     family = importlib.import_module("gptqmodel.models._const").DEVICE(device)
     kind = steps.make_quant(
-        parent, config, {"0": {}}, steps.BACKEND(backend), "head", device=family
+        parent, config, {"0": {}}, steps.BACKEND(backend), "head", device=family, dtype=dtype
     )
     missing, unexpected = parent[0].load_state_dict(stored.tensors, strict=False)
     assert {*missing, *unexpected} <= {"input_perm"}  # which post_init fills
@@ -229,7 +229,7 @@ def test_its_registry_finds_our_operators(gptqmodel, no_builds):
     from bitkiln.integrations.gptqmodel._catalog import CATALOG
 
     for name, listed in CATALOG.items():
-        if listed.defined_in:
+        if listed.added_with:
             continue
         assert listed.original().namespace == listed.namespace
         assert set(listed.aliases) == set(
@@ -252,6 +252,53 @@ def test_its_block_update_is_ours(gptqmodel, no_builds):
     groups = torch.zeros(128, dtype=torch.int32)
     theirs.gptq_block_update(work, torch.eye(128), scales, scales * 32, groups, *outputs, 15)
     assert torch.equal(outputs[0], expected)
+
+
+@pytest.fixture
+def with_avx512(gptqmodel, monkeypatch):
+    """GPTQModel asks for its 4-bit CPU kernel only on such a CPU; the stand-in runs on any."""
+    layers = "gptqmodel.nn_modules.qlinear"
+    pytest.importorskip(f"{layers}.torch_cpu_avx512", reason="it is new in 7.7.0")
+
+    def forget():
+        importlib.import_module(layers).BaseQuantLinear.cached_validate_once.cache_clear()
+        importlib.import_module(f"{layers}.qqq")._qqq_cpu_kernel.cache_clear()
+        gptqmodel.utils.importer.clear_validation_cache()
+
+    holders = [f"{layers}.torch_cpu_avx512", f"{layers}.torch_cpu_avx512_awq"]
+    for holder in (*holders, "gptqmodel.utils.cpu_features"):
+        monkeypatch.setattr(f"{holder}.has_avx512_bf16", lambda: True)
+    forget()
+    yield
+    forget()
+
+
+THEIR_CPU_LAYERS = {
+    "gptq_torch_cpu_avx512": lambda: gptq(n=96, group_size=32),
+    "gptq_torch_cpu_avx512 act-order": lambda: gptq(n=96, act_order=True),
+    "awq_torch_cpu_avx512": lambda: awq(n=96),
+}
+
+
+@pytest.mark.parametrize("name", THEIR_CPU_LAYERS)
+def test_its_own_cpu_layers_run_on_our_operators(with_avx512, name, no_builds):
+    stored = THEIR_CPU_LAYERS[name]().with_bias()
+    layer = loaded(stored, "cpu", name.split()[0], torch.bfloat16)
+    x = activations(2, 5, layer.in_features, dtype=torch.bfloat16)
+    assert_matches(layer(x), stored.expected(x))
+    assert layer.qweight.dtype == torch.uint8
+    assert relative_error(layer.dequantize_weight().T, stored.weight) < 2e-3
+    layer.scales.mul_(2)
+    layer.bias.mul_(2)
+    assert_matches(layer(x), 2 * stored.expected(x))
+
+
+@pytest.mark.parametrize("name", ["qqq/g128", "qqq/per_channel"])
+def test_its_qqq_layer_gets_exact_sums_on_a_cpu(with_avx512, name, no_builds):
+    layer = loaded(layer_vector(name).stored, "cpu", "qqq_torch")
+    x = torch.randint(-128, 128, (5, layer.in_features), dtype=torch.int8)
+    expected = x.double() @ layer._dequantize_weight_for_torch()[0].double()
+    assert torch.equal(layer._packed_cpu_matmul(x)[0], expected.float())
 
 
 def test_other_extensions_go_through_our_builder(project):

@@ -23,13 +23,13 @@ class Listed:
     host: Callable[[], str] = _hosts.any_gpu
     python_part: str = ""  # the module of this package that defines some of the operators
     prebuilt_variable: str = ""  # names a library that GPTQModel will load whatever is defined
-    defined_in: str = ""  # the module of GPTQModel that has it, if its registry does not
+    added_with: str = ""  # a module of GPTQModel that older releases lack, as they do this
 
     @property
     def namespace(self) -> str:
         if self.name == "pack_block_cpu":
             return "gptqmodel"
-        return f"gptqmodel_{self.name.removesuffix('_cpu')}"
+        return "gptqmodel_floatx" if self.name == "floatx_cpu" else f"gptqmodel_{self.name}"
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -43,13 +43,13 @@ class Listed:
         # Importing GPTQModel only to ask would take seconds.
         if "gptqmodel" not in sys.modules:
             return True
-        if self.defined_in and importlib.util.find_spec(self.defined_in) is None:
-            return True  # this release is older than the extension
+        if self.added_with and importlib.util.find_spec(self.added_with) is None:
+            return True
         return set(self.original().required_ops) <= set(self.operators)
 
     def original(self) -> Any:
-        if self.defined_in:
-            return importlib.import_module(self.defined_in)._EXTENSION
+        if self.name == "gptq_block":  # which is not in GPTQModel's registry
+            return importlib.import_module(self.added_with)._EXTENSION
         return importlib.import_module("gptqmodel.extension")._extension_for_name(self.name)
 
     def extension(self) -> Extension:
@@ -158,7 +158,14 @@ _LISTED = (
         "gptq_block",
         "block_update",
         python_part="_gptq_block",
-        defined_in="gptqmodel.quantization.gptq_cuda",
+        added_with="gptqmodel.quantization.gptq_cuda",
+    ),
+    Listed(
+        "int4_qzero_group_scaled_cpu",
+        "gemm_int4_qzero_group_scaled_cpu_forward pack_gptq_int4 pack_awq_int4 qqq_int4",
+        host=_hosts.any_host,
+        python_part="_int4_cpu",
+        added_with="gptqmodel.nn_modules.qlinear.torch_cpu_avx512",
     ),
 )
 CATALOG = {listed.name: listed for listed in _LISTED}
