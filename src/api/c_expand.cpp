@@ -1,23 +1,68 @@
 // Making packed weights dense on their GPU, and looking up their rows on any device.
 
+#include <algorithm>
+
 #include "api/boundary.hpp"
 #include "cpu/linear/lookup.hpp"
 #include "cuda/linear/backend.hpp"
 #include "cuda/linear/expansion.hpp"
 #include "layer/checked_call.hpp"
 #include "weight/float_rows.hpp"
+#include "weight/hadamard_matrices.hpp"
 
 using namespace bitkiln;
 using namespace bitkiln::api;
 
-// The result is a cuda::Expandable.
-BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_expandability(bitkiln_layer_type type,
-                                                                        int32_t* result) {
+// The shape of one expanded weight.
+BITKILN_PRIVATE bitkiln_status bitkiln_private_expanded_shape(bitkiln_layer_type type,
+                                                              int64_t* shape) {
+  return guard(
+      [&] { std::ranges::copy(cuda::expanded_shape(find_layer_type(type).blueprint), shape); });
+}
+
+// What a backward pass applies around the expanded matrix. Tables are offsets into a packed weight,
+// or -1, and the sizes of absent transforms are 0.
+struct ExpansionFacts {
+  int64_t is_exact;
+  int64_t has_transforms;
+  int64_t channels;
+  int64_t columns;
+  int64_t input_scales;
+  int64_t input_block;
+  int64_t pairs;
+  int64_t cos_sin;
+  int64_t rotation_group;
+  int64_t rotation_rounds;
+  int64_t output_block;
+  int64_t output_scales;
+};
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_expansion(bitkiln_layer_type type,
+                                                                    ExpansionFacts* result) {
   return guard([&] {
     const LayerType& found = find_layer_type(type);
-    *result = static_cast<int32_t>(
-        found.on_gpu() ? cuda::expandability(found.blueprint, cuda::matrix_of(*found.backend))
-                       : cuda::Expandable::kNo);
+    const Blueprint& blueprint = found.blueprint;
+    const InputTransform& before = blueprint.outline.before;
+    const Hadamard& after = blueprint.outline.after.hadamard;
+    for (const Hadamard& each : {before.hadamard, after}) {
+      if (each.outer == 1 || each == rotation_hadamard(each.block)) continue;
+      fail("no operator transposes a Hadamard transform of {} with a factor of {}", each.block,
+           each.outer);
+    }
+    const bool is_exact =
+        found.on_gpu() && cuda::expands_exactly(blueprint, cuda::matrix_of(*found.backend));
+    *result = {.is_exact = is_exact ? 1 : 0,
+               .has_transforms = cuda::has_transforms(blueprint) ? 1 : 0,
+               .channels = blueprint.matrix.channels,
+               .columns = blueprint.columns(),
+               .input_scales = blueprint.input_scales.offset,
+               .input_block = before.hadamard.block,
+               .pairs = blueprint.pairs.offset,
+               .cos_sin = blueprint.cos_sin.offset,
+               .rotation_group = before.rotations.group,
+               .rotation_rounds = before.rotations ? before.rotations.pairs.dim(0) : 0,
+               .output_block = after.block,
+               .output_scales = blueprint.output_scales.offset};
   });
 }
 

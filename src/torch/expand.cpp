@@ -4,6 +4,7 @@
 
 #include "torch/packed_call.hpp"
 
+extern "C" bitkiln_status bitkiln_private_expanded_shape(bitkiln_layer_type type, int64_t* shape);
 extern "C" bitkiln_status bitkiln_private_expand(bitkiln_layer_type type,
                                                  const bitkiln_tensor* packed,
                                                  const bitkiln_tensor* dense, void* stream);
@@ -16,13 +17,14 @@ extern "C" bitkiln_status bitkiln_private_look_up(bitkiln_layer_type type,
 namespace bitkiln::torch_ops {
 namespace {
 
-// A packed weight as a dense [N, K] of the type of `like`, or a stack as [experts, N, K].
+// A packed weight as a dense [N, K] of the type of `like`, or a stack as [experts, N, K]. Any
+// transforms of the inputs and outputs are left out.
 void expand(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   const TorchTensor packed = TorchTensor::take(stack[0]);
   const TorchTensor like = TorchTensor::take(stack[1]);
   const auto type = torch::stable::detail::to<int64_t>(stack[2]);
-  const bitkiln_layer_info info = info_of(type);
-  std::vector<int64_t> shape{info.out_features, info.in_features};
+  std::vector<int64_t> shape(2);
+  check(bitkiln_private_expanded_shape(type, shape.data()));
   if (packed.shape().size() == 2) shape.insert(shape.begin(), packed.shape().front());
   TorchTensor dense = TorchTensor::empty(shape, like.dtype(), packed.device());
   const bitkiln_tensor source = view_of(packed);

@@ -16,7 +16,9 @@ using Parts = std::vector<Weight>;
 
 std::string describe_codes(const Codes& codes) {
   std::string runs;
-  for (const CodeRun& run : codes.runs) runs += text("{} of {} bits, ", run.columns, run.bits);
+  for (const CodeRun& run : codes.runs) {
+    runs += text("{} of {} bits, ", run.columns, pair_bits(codes.element, run.bits) / 2.0);
+  }
   return runs + std::string(name_of(codes.element));
 }
 

@@ -16,7 +16,8 @@ enum class Element : unsigned char {
   kTrellis3Inst,  // EXL3's three codebooks
   kTrellisMcg,
   kTrellisMul1,
-  kTable,  // an index into Codes::table
+  kTrellisMul1Half,  // every second code is a bit wider than the stated width
+  kTable,            // an index into Codes::table
 };
 
 // The elements of a family share a packed layout and a decoder in each backend.
@@ -60,6 +61,7 @@ constexpr CodeTraits traits_of(Element element) {
     case Element::kTrellisMcg:
       return {"trellis-mcg", CodeFamily::kTrellis};
     case Element::kTrellisMul1:
+    case Element::kTrellisMul1Half:
       return {"trellis-mul1", CodeFamily::kTrellis};
     case Element::kTable:
       return {"table", CodeFamily::kTable, 4};
@@ -69,6 +71,15 @@ constexpr CodeTraits traits_of(Element element) {
 
 constexpr CodeFamily family_of(Element element) { return traits_of(element).family; }
 constexpr bool is_trellis(Element element) { return family_of(element) == CodeFamily::kTrellis; }
+constexpr bool has_half_bit(Element element) { return element == Element::kTrellisMul1Half; }
+constexpr Element codebook_of(Element trellis) {
+  return has_half_bit(trellis) ? Element::kTrellisMul1 : trellis;
+}
+
+// The bits that two consecutive codes of a stated width take.
+constexpr int pair_bits(Element element, int bits) {
+  return 2 * bits + (has_half_bit(element) ? 1 : 0);
+}
 
 constexpr int kTableEntries = 16;
 

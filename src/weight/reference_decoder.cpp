@@ -123,17 +123,17 @@ void RowDecoder::decode_fields(int64_t channel, std::span<float> row) const {
 void RowDecoder::decode_trellis(int64_t channel, std::span<float> row) const {
   using trellis::kTileSide;
   const Codes& codes = weight_.codes;
-  const float* values = trellis_values(codes.element);
-  const int bits = codes.runs.front().bits;
+  const float* values = trellis_values(codebook_of(codes.element));
+  const int width = pair_bits(codes.element, codes.runs.front().bits);
   const int64_t tiles = std::ssize(row) / kTileSide;
   const uint32_t* first_tile =
-      codes.words.data<uint32_t>() + channel / kTileSide * tiles * trellis::tile_words(bits);
+      codes.words.data<uint32_t>() + channel / kTileSide * tiles * trellis::tile_words(width);
   for (int index = 0; index < trellis::kTileStates; ++index) {
     if (trellis::channel_of(index) != channel % kTileSide) continue;
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      const uint32_t* words = first_tile + tile * trellis::tile_words(bits);
+      const uint32_t* words = first_tile + tile * trellis::tile_words(width);
       row[tile * kTileSide + trellis::column_of(index)] =
-          values[trellis::state(words, bits, index)];
+          values[trellis::state(words, width, index)];
     }
   }
 }

@@ -163,7 +163,7 @@ Codes columns_of(const Codes& codes, const std::vector<int32_t>& columns, const 
 
 Codes tile_columns_of(Codes codes, int64_t begin, int64_t end) {
   using trellis::kTileSide;
-  const int64_t words = trellis::tile_words(codes.runs.front().bits);
+  const int64_t words = trellis::tile_words(pair_bits(codes.element, codes.runs.front().bits));
   const Tensor tile_rows = codes.words.reinterpret(
       DType::kU32, {codes.channels / kTileSide, codes.columns() / kTileSide * words});
   codes.runs.front().columns = end - begin;

@@ -17,13 +17,18 @@ constexpr uint32_t k3InstIncrement = 64248484;
 constexpr uint32_t kMcgMultiplier = 0xCBAC1FED;
 constexpr uint32_t kMul1Multiplier = 0x83DCD12D;
 
-constexpr int tile_words(int bits) { return kTileStates * bits / 32; }
+// With half a bit more, exllamav3 has widths of 1.5, 2.5 and 3.5.
+constexpr int kMostBitsWithAHalf = 3;
+
+// These take a width as pair_bits() gives it. If that is odd, each odd state has the longer code.
+constexpr int tile_words(int pair_bits) { return kTileStates / 2 * pair_bits / 32; }
+constexpr int end_of_code(int pair_bits, int index) { return (index + 1) * pair_bits / 2; }
 
 // The string runs from bit 31 of word 0 down, and the first states wrap round to its end.
-constexpr uint16_t state(const uint32_t* tile, int bits, int index) {
-  const int end = (index + 1) * bits;
+constexpr uint16_t state(const uint32_t* tile, int pair_bits, int index) {
+  const int end = end_of_code(pair_bits, index);
   const int last = (end - 1) / 32;
-  const int previous = (last == 0 ? tile_words(bits) : last) - 1;
+  const int previous = (last == 0 ? tile_words(pair_bits) : last) - 1;
   const uint64_t window = uint64_t{tile[previous]} << 32 | tile[last];
   return static_cast<uint16_t>(window >> ((last + 1) * 32 - end));
 }

@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/error.hpp"
+#include "weight/trellis.hpp"
 #include "weight/weight.hpp"
 
 namespace bitkiln {
@@ -70,7 +71,8 @@ void validate_codes(const Codes& codes) {
   expect_range("the number of code widths", std::ssize(codes.runs), 1, integer ? kMaxRuns : 1);
   for (const CodeRun& run : codes.runs) {
     expect_range("the number of columns", run.columns, 1, kMaxFeatures);
-    expect_range("the code width", run.bits, 1, 8);
+    expect_range("the code width", run.bits, 1,
+                 has_half_bit(codes.element) ? trellis::kMostBitsWithAHalf : 8);
     expect_range("the zero point", run.zero_point, 0, integer ? (1 << run.bits) - 1 : 0);
     if (traits.bits != 0) expect_range("the code width", run.bits, traits.bits, traits.bits);
   }

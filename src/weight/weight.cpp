@@ -24,6 +24,7 @@ DType minifloat_type(Element element) {
     case Element::kTrellis3Inst:
     case Element::kTrellisMcg:
     case Element::kTrellisMul1:
+    case Element::kTrellisMul1Half:
     case Element::kTable:
       break;
   }
@@ -39,7 +40,7 @@ int64_t Codes::columns() const {
 int64_t Codes::row_words() const {
   int64_t total = 0;
   for (const CodeRun& run : runs) total += run.words();
-  return total;
+  return total + (has_half_bit(element) ? columns() / 64 : 0);
 }
 
 float ScaleTable::at(int64_t channel, int64_t group) const {

@@ -89,6 +89,9 @@ TEST_P(Formats, EveryTrellisMatches) {
       expect_matches(random_weight_of(codebook, {256, 80, bits, 256}), {1, 13});
     }
   }
+  for (int bits = 1; bits <= 3; ++bits) {
+    expect_matches(random_weight_of(Element::kTrellisMul1Half, {384, 80, bits, 384}), {1, 13});
+  }
 }
 
 TEST_P(Formats, ARowOfTrellisCodesHasTheSameBitsAlone) {

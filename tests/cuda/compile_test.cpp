@@ -47,6 +47,13 @@ TEST_P(ForArch, EveryKernelFamily) {
   }
 }
 
+TEST_P(ForArch, HalfBits) {
+  const Weight weight = testing::load_layer_vector("exl3-half/b3_5").weight;
+  const Problem problem = testing::problem_like(weight, 4096, 4096, GetParam(), Real::kBF16);
+  const ScheduleTable table(problem);
+  expect_clean(multiply_source(problem.format, table.choose(1).schedule.shape), problem.device);
+}
+
 TEST_P(ForArch, KernelsForExperts) {
   const Problem problem = testing::problem_like(testing::random_weight({}), 2048, 1536, GetParam());
   expect_clean(route_source(), problem.device);

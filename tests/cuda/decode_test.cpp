@@ -397,6 +397,9 @@ TEST(Decoder, Trellises) {
   expect_trellis_decodes<Element::kTrellisMul1, 6>();
   expect_trellis_decodes<Element::kTrellis3Inst, 7>();
   expect_trellis_decodes<Element::kTrellisMcg, 8>();
+  expect_trellis_decodes<Element::kTrellisMul1Half, 1>();
+  expect_trellis_decodes<Element::kTrellisMul1Half, 2>();
+  expect_trellis_decodes<Element::kTrellisMul1Half, 3>();
 }
 
 }  // namespace

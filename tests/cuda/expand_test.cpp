@@ -36,20 +36,31 @@ void run_on_host(const ExpandArguments& call, int weights) {
   }
 }
 
+enum class Expandable : uint8_t { kClosely, kExactly };
+
+// What expansion leaves of a weight.
+Weight without_transforms(Weight weight) {
+  weight.before.scales = {};
+  weight.before.hadamard = {};
+  weight.after = {};
+  return weight;
+}
+
 // The weight is the second of a stack, after one of zeros. Its segments have these formats.
 template <Real kOutput, RecordFormat... kFormats>
 void expect_expands(const Weight& weight, Expandable expected, bool pairs_gates = false) {
   const Lowered lowered = lower(weight, kSlotMultiple, one_thread(), kRaggedGrain);
   const PackedMatrix matrix(lowered.matrix.format, pairs_gates);
   SCOPED_TRACE(lowered.matrix.format.describe());
-  ASSERT_EQ(expandability(lowered.blueprint, matrix), expected);
+  ASSERT_EQ(expands_exactly(lowered.blueprint, matrix), expected == Expandable::kExactly);
   const int64_t stride = round_up(lowered.blueprint.matrix_offset + matrix.bytes(), 256);
   std::vector<std::byte> stack(2 * stride);
   std::copy_n(lowered.side_tables.data(), lowered.side_tables.bytes(), &stack[stride]);
   matrix.pack(lowered.matrix, &stack[stride + lowered.blueprint.matrix_offset], one_thread());
 
   const DType dtype = kOutput == Real::kF32 ? DType::kF32 : DType::kBF16;
-  const Shape shape{weight.out_features, weight.in_features};
+  const auto [outputs, inputs] = expanded_shape(lowered.blueprint);
+  const Shape shape{outputs, inputs};
   Tensor both = Tensor::zeros(dtype, {2, shape[0], shape[1]});
   const std::vector<ExpandArguments> segments = expansion_arguments(
       lowered.blueprint, matrix, {stack.data(), 2, stride, dtype, both.mutable_data()});
@@ -60,7 +71,7 @@ void expect_expands(const Weight& weight, Expandable expected, bool pairs_gates 
   (run_on_host<kFormats, kOutput>(segments[segment++], 2), ...);
 
   Tensor exact = Tensor::zeros(dtype, shape);
-  dequantize(weight, dtype, exact.mutable_data(), one_thread());
+  dequantize(without_transforms(weight), dtype, exact.mutable_data(), one_thread());
   const Tensor dense = Tensor::view(dtype, shape, both.data() + exact.bytes());
   EXPECT_LE(testing::relative_error(dense, exact), expected == Expandable::kExactly ? 0 : 0x1p-10);
 }
@@ -110,10 +121,12 @@ TEST(Expansion, WeightsThatRoundToInt8) {
       testing::load_layer_vector("qqq/g128").weight, Expandable::kClosely);
 }
 
-TEST(Expansion, IsRefusedAroundATransform) {
-  const Blueprint blueprint =
-      blueprint_of(testing::load_layer_vector("exl3-cpu/b3_mcg").weight, kSlotMultiple);
-  EXPECT_EQ(expandability(blueprint, PackedMatrix(blueprint.matrix)), Expandable::kNo);
+TEST(Expansion, TheMatrixBetweenTransforms) {
+  const auto stored = [](const char* name) { return testing::load_layer_vector(name).weight; };
+  expect_expands<Real::kF32, RecordFormat{Element::kTrellisMcg, 3}>(stored("exl3-cpu/b3_mcg"),
+                                                                    Expandable::kClosely);
+  expect_expands<Real::kF32, RecordFormat{Element::kTrellisMul1Half, 1}>(stored("exl3-half/b1_5"),
+                                                                         Expandable::kClosely);
 }
 
 // Two sequences of three slots, of which the second has run past its end by one.
@@ -173,7 +186,7 @@ TEST_P(TrainingKernels, Compile) {
   const RecordFormat ragged{Element::kInteger, 3, 128, 0, ScaleKind::kF16, true, false, 32};
   std::vector sources{expansion_source(ragged, Real::kF32), column_solver_source()};
   for (const char* name : {"gptq/v1_b4_g128_sym", "bitsandbytes/nf4_nested_k256", "gguf/iq4_xs",
-                           "gguf/q2_k", "mlx/affine_b3_g64", "qqq/g128"}) {
+                           "gguf/q2_k", "mlx/affine_b3_g64", "qqq/g128", "exl3-half/b2_5"}) {
     const PackedMatrix matrix(
         blueprint_of(testing::load_layer_vector(name).weight, kSlotMultiple).matrix);
     sources.push_back(expansion_source(matrix.records().front(), Real::kBF16));

@@ -55,6 +55,11 @@ Weight random_weight_of(Element element, const IntegerWeightSpec& spec) {
   Weight weight = random_weight(spec);
   weight.codes.element = element;
   weight.codes.runs[0].zero_point = 0;
+  if (has_half_bit(element)) {
+    Tensor& words = weight.codes.words;
+    words = Tensor::zeros(DType::kU32, {weight.codes.channels, weight.codes.row_words()});
+    std::generate_n(words.mutable_data<uint32_t>(), words.size(), std::mt19937(5));
+  }
   if (spec.bits == 8 && !is_trellis(element)) {
     auto* codes = weight.codes.words.mutable_data<uint8_t>();
     for (int64_t i = 0, size = weight.codes.words.bytes(); i < size; ++i) {

@@ -16,8 +16,6 @@ from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._layout import ACTIVATIONS, Options
 
-_EXACTLY = 2  # of cuda::Expandable
-
 
 class _COptions(ctypes.Structure):
     _fields_ = (("activations", c_int32), ("batch_invariant", c_int32), ("reserved", c_int32 * 6))
@@ -31,6 +29,25 @@ class _Facts(ctypes.Structure):
         ("expert_stride", c_int64),
         ("alignment", c_int64),
         ("device_type", c_int32),
+    )
+
+
+class Expansion(ctypes.Structure):
+    """ExpansionFacts of src/api/c_expand.cpp."""
+
+    _fields_ = (
+        ("is_exact", c_int64),
+        ("has_transforms", c_int64),
+        ("channels", c_int64),
+        ("columns", c_int64),
+        ("input_scales", c_int64),
+        ("input_block", c_int64),
+        ("pairs", c_int64),
+        ("cos_sin", c_int64),
+        ("rotation_group", c_int64),
+        ("rotation_rounds", c_int64),
+        ("output_block", c_int64),
+        ("output_scales", c_int64),
     )
 
 
@@ -51,8 +68,8 @@ _explain = function(
     "bitkiln_layer_type_explain", c_int64, c_int64, c_int32, c_int32, result=c_char_p
 )
 _describe = function("bitkiln_private_layer_type_describe", c_int64, result=c_char_p)
-_expandability = function("bitkiln_private_layer_type_expandability", c_int64, result=c_int32)
 _can_look_up = function("bitkiln_private_layer_type_can_look_up", c_int64, result=c_int32)
+_expansion = function("bitkiln_private_layer_type_expansion", c_int64, result=Expansion)
 _summary = function("bitkiln_private_layer_type_summary", c_int64, result=c_char_p)
 _check_stackable = function("bitkiln_private_check_stackable", c_int64, c_int64, c_int64)
 _warm = function(
@@ -88,13 +105,10 @@ class LayerType:
         return LayerType(type_id, *sizes, device_type)
 
     @functools.cached_property
-    def can_expand(self) -> bool:
-        """Whether the operator `expand` makes such a weight dense on its GPU."""
-        return bool(_expandability(self.id))
-
-    @functools.cached_property
-    def expands_exactly(self) -> bool:
-        return bool(_expandability(self.id) == _EXACTLY)
+    def expansion(self) -> Expansion:
+        """What the operator `expand` makes of such a weight, and what it leaves out."""
+        facts: Expansion = _expansion(self.id)
+        return facts
 
     @property
     def can_look_up(self) -> bool:

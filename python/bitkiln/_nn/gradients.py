@@ -5,9 +5,8 @@ import torch.nn.functional as F
 
 from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.native import operators_library
+from bitkiln._nn.transposed_transforms import TransposedTransforms
 
-# Rows of the identity that one step multiplies, for a weight that a GPU cannot expand.
-_IDENTITY_ROWS = 2048
 # Experts are expanded in batches of at most this size, unless one alone is larger.
 _EXPANDED_BYTES = 1 << 30
 # torch's grouped product needs rows of whole multiples of 16 bytes.
@@ -16,7 +15,6 @@ _ROW_MULTIPLE = 8
 operators_library()
 
 expand = torch.ops.bitkiln.expand.default._op
-_linear = torch.ops.bitkiln.linear.default._op
 
 
 def input_gradient(gradient: torch.Tensor, packed: torch.Tensor, layer_type: int) -> torch.Tensor:
@@ -29,24 +27,19 @@ def input_gradient(gradient: torch.Tensor, packed: torch.Tensor, layer_type: int
         # In float32, since most CPUs multiply narrower types far more slowly.
         dense = facts.unpack(packed).dequantize(torch.float32)
         return (gradient.float() @ dense).to(gradient.dtype).contiguous()
-    product: torch.Tensor = gradient @ _dense_on_gpu(packed, gradient, facts)
-    return product.contiguous()
+    return _expanded_product(gradient, packed, facts).contiguous()
 
 
-def _dense_on_gpu(packed: torch.Tensor, like: torch.Tensor, facts: LayerType) -> torch.Tensor:
-    """[N, K], or for a stack [experts, N, K]."""
-    if facts.can_expand:
-        expanded: torch.Tensor = expand(packed, like, facts.id)
-        return expanded
-    if packed.ndim == 2:
-        return torch.stack([_dense_on_gpu(row[: facts.nbytes], like, facts) for row in packed])
-    # A layer with transforms turns rows of the identity into columns of its whole weight.
-    width, columns = facts.in_features, []
-    for start in range(0, width, _IDENTITY_ROWS):
-        identity = like.new_zeros((min(_IDENTITY_ROWS, width - start), width))
-        identity.diagonal(start).fill_(1)
-        columns.append(_linear(identity, packed, None, facts.id, False))
-    return torch.cat(columns).T
+def _expanded_product(
+    gradient: torch.Tensor, packed: torch.Tensor, facts: LayerType, ids: torch.Tensor | None = None
+) -> torch.Tensor:
+    """With one weight or, given `ids`, with each row's own of a stack."""
+    dense: torch.Tensor = expand(packed, gradient, facts.id)
+    if not facts.expansion.has_transforms:
+        return gradient @ dense if ids is None else routed_product(gradient, ids, dense)
+    transforms = TransposedTransforms(facts, packed, ids)
+    rows, dense = transforms.of_outputs(gradient), transforms.with_rotations(dense)
+    return transforms.of_inputs(rows @ dense if ids is None else routed_product(rows, ids, dense))
 
 
 def experts_input_gradient(
@@ -63,9 +56,8 @@ def experts_input_gradient(
         return result
     count = max(1, _EXPANDED_BYTES // (2 * facts.in_features * facts.out_features))
     for first in range(0, len(packed) if ids.numel() else 0, count):
-        dense = _dense_on_gpu(packed[first : first + count].to(gradient.device), gradient, facts)
-        result += routed_product(gradient, ids - first, dense)
-        del dense
+        stack = packed[first : first + count].to(gradient.device)
+        result += _expanded_product(gradient, stack, facts, ids - first)
     return result
 
 

@@ -163,7 +163,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def _expanded(self, dtype: torch.dtype) -> torch.Tensor | None:
         """All that the packed tensor holds, if its GPU can make that dense exactly."""
         packed, is_float = self._packed, dtype in (torch.float32, torch.float16, torch.bfloat16)
-        if not (packed.is_cuda and is_float and self._type.expands_exactly):
+        if not (packed.is_cuda and is_float and self._type.expansion.is_exact):
             return None
         dense: torch.Tensor = expand(packed, packed.new_empty(0, dtype=dtype), self._type.id)
         return dense

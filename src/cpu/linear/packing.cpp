@@ -107,6 +107,26 @@ void transfer_tiles(const Segment& segment, const Transfer& transfer) {
   }
 }
 
+// A lane's string is an odd number of 16-bit pieces here, and the top of a word comes first.
+void transfer_tiles_with_half_bits(const Segment& segment, const Transfer& transfer) {
+  constexpr int kLanes = 32;
+  const int bits = segment.bits;
+  const int pieces = 2 * bits + 1;
+  for (int lane = 0; lane < transfer.channels / 2; ++lane) {
+    const int tile_channel = lane / 8 * trellis::kTileSide;
+    for (int64_t chunk = 0; chunk < segment.slots / kChunk; ++chunk) {
+      for (int piece = 0; piece < pieces; ++piece) {
+        const bool is_left_over = piece == 2 * bits;
+        const int64_t word =
+            chunk / 2 * pieces + (is_left_over ? 2 * bits : chunk % 2 * bits + piece / 2);
+        const int64_t half = 1 - (is_left_over ? chunk : piece) % 2;
+        transfer.move<uint16_t>(tile_channel, ((chunk * 8 + lane % 8) * pieces + piece) ^ 1,
+                                2 * (word * kLanes + lane) + half);
+      }
+    }
+  }
+}
+
 bool is_byte_float(const MatrixFormat& format) {
   const CodeTraits traits = traits_of(format.element);
   return traits.family == CodeFamily::kMinifloat && traits.bits == 8;
@@ -114,7 +134,9 @@ bool is_byte_float(const MatrixFormat& format) {
 
 void transfer_codes(const MatrixFormat& format, Transfer transfer) {
   const int64_t words = format.row_words();
-  if (is_trellis(format.element)) {
+  if (has_half_bit(format.element)) {
+    transfer_tiles_with_half_bits(format.segments.front(), transfer);
+  } else if (is_trellis(format.element)) {
     transfer_tiles(format.segments.front(), transfer);
   } else if (is_byte_float(format)) {
     transfer.transpose<uint16_t>(words * 2);
@@ -189,7 +211,7 @@ std::vector<Span> spans_of(const MatrixFormat& format) {
       spans.push_back(span);
       span.first_slot += span.slots;
       span.first_unit += span.units;
-      span.first_word += span.slots * segment.bits / 32;
+      span.first_word += span.slots * pair_bits(format.element, segment.bits) / 64;
     }
     ++span.segment;
   }

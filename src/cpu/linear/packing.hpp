@@ -19,6 +19,8 @@
 //   four consecutive slots, a byte each, as int8 dot products want them.
 // - 8-bit floats: [slot / 2][kPanel][2] bytes, which widen to fp16 where they lie.
 // - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
+//   With half a bit more, each lane has 16 bits left over. Those of two such chunks follow the
+//   second, as [4 tiles][8] words with the first's in the top half.
 //
 // Scales and zero points or offsets follow, each as [panel][unit][kPanel], and then any block
 // factors as [panel][span][kPanel]. In a *narrow* table, byte c of a

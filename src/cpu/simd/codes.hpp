@@ -34,6 +34,7 @@ SpanKernel scalar_kernel(Element element, int bits) {
     case Element::kTrellis3Inst:
     case Element::kTrellisMcg:
     case Element::kTrellisMul1:
+    case Element::kTrellisMul1Half:
     case Element::kTable:
       break;
   }

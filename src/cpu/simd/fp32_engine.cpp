@@ -67,6 +67,8 @@ SpanKernel kernel_for(const CodeKind& kind) {
       return {multiply_trellis<Element::kTrellisMcg>, 1, 0, 1};
     case Element::kTrellisMul1:
       return {multiply_trellis<Element::kTrellisMul1>, 1, 0, 1};
+    case Element::kTrellisMul1Half:
+      return {multiply_trellis<Element::kTrellisMul1Half>, 1, 0, 1};
     case Element::kTable:
       if constexpr (kLanes < kTableEntries) {
         if (kind.table_of_bytes) return Plain::of<ByteTableCodes>();

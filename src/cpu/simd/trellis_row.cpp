@@ -7,16 +7,17 @@ namespace {
 
 // Adds one chunk's products to the sums of a lane's two channels, in the order of the slots.
 template <Element kCodebook, int kBits>
-BITKILN_INLINE void add_chunk(const uint32_t* words, int lane, const uint32_t* x, F32 (&sums)[2]) {
-  const U32 preceding = preceding_words(words + ptrdiff_t{kBits - 1} * kTrellisLanes, lane);
+BITKILN_INLINE void add_chunk(const TrellisChunk<kCodebook>& chunk, int lane, const uint32_t* x,
+                              F32 (&sums)[2]) {
+  const U32 preceding = chunk.preceding(lane);
   const auto word = [&](ptrdiff_t index) __attribute__((always_inline)) {
-    return index < 0 ? preceding : load<U32>(words + index * kTrellisLanes + lane);
+    return index < 0 ? preceding : chunk.word(index, lane);
   };
   BITKILN_UNROLL
   for (int i = 0; i < 2 * kChunk; ++i) {
     const int slot = i / 2;
     const int state = slot % 8 / 2 * 8 + i % 2 * 4 + slot / 8 * 2 + slot % 2;
-    const int last_bit = (state + 1) * kBits - 1;
+    const int last_bit = TrellisChunk<kCodebook>::last_bit(kBits, state);
     const int down = 31 - last_bit % 32;
     U32 window = word(last_bit / 32) >> down;
     if (down > 16) window |= word(last_bit / 32 - 1) << 1 << (31 - down);
@@ -29,7 +30,7 @@ BITKILN_INLINE void add_chunk(const uint32_t* words, int lane, const uint32_t* x
 template <Element kCodebook, int kBits>
 void multiply_row(const SpanProduct& shared) {
   constexpr int kRun = min(kLanes, 8);  // lanes whose channels are consecutive
-  constexpr int kChunkWords = kBits * kTrellisLanes;
+  constexpr int kChunkWords = (kBits + TrellisChunk<kCodebook>::kHalfBits) * kTrellisLanes;
   const SpanProduct product = shared;  // which the stores below cannot alias
   const auto* words = reinterpret_cast<const uint32_t*>(product.codes);
   for (int first = 0, unit = 0; first < product.slots; first += product.unit, ++unit) {
@@ -37,10 +38,10 @@ void multiply_row(const SpanProduct& shared) {
     _Pragma("GCC unroll 1") for (int lane = 0; lane < kTrellisLanes; lane += kLanes) {
       F32 sums[2] = {};
       for (int slot = first; slot < first + product.unit; slot += kChunk) {
-        const uint32_t* chunk = words + ptrdiff_t{slot / kChunk} * kChunkWords;
+        const TrellisChunk<kCodebook> chunk(words, kBits, slot / kChunk);
         if (lane == 0) {
           prefetch_lines<4 * kChunkWords>(
-              reinterpret_cast<const std::byte*>(chunk) + kPrefetchDistance, true);
+              reinterpret_cast<const std::byte*>(chunk.start()) + kPrefetchDistance, true);
         }
         add_chunk<kCodebook, kBits>(chunk, lane, product.x + slot, sums);
       }
@@ -73,6 +74,9 @@ BITKILN_INLINE void multiply_any_width(const SpanProduct& product) {
 void multiply_trellis_row(Element codebook, const SpanProduct& product) {
   if (codebook == Element::kTrellisMcg) return multiply_any_width<Element::kTrellisMcg>(product);
   if (codebook == Element::kTrellisMul1) return multiply_any_width<Element::kTrellisMul1>(product);
+  if (codebook == Element::kTrellisMul1Half) {
+    return multiply_any_width<Element::kTrellisMul1Half, trellis::kMostBitsWithAHalf>(product);
+  }
   multiply_any_width<Element::kTrellis3Inst>(product);
 }
 

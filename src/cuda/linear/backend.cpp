@@ -202,7 +202,6 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
     std::vector<KernelSource> sources =
         backend.sequence_on(target.device, dtype, target.portable)->sources(routed);
     const PackedMatrix matrix = packed_matrix(blueprint, options);
-    if (expandability(blueprint, matrix) == Expandable::kNo) return sources;
     // A backward pass expands the weight to x's type, and dequantize() by default to float32.
     for (const RecordFormat& record : matrix.records()) {
       for (const Real type : {activation_type(dtype), Real::kF32})

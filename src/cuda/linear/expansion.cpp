@@ -19,12 +19,19 @@ std::string expansion_constants(const RecordFormat& record, Real dense_type) {
 
 }  // namespace
 
-Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix) {
+bool has_transforms(const Blueprint& blueprint) {
   const Weight& weight = blueprint.outline;
-  if (blueprint.input_scales || weight.before.hadamard || weight.before.rotations ||
-      weight.after.hadamard || blueprint.output_scales) {
-    return Expandable::kNo;
-  }
+  return blueprint.input_scales || weight.before.hadamard || weight.before.rotations ||
+         weight.after.hadamard || blueprint.output_scales;
+}
+
+std::array<int64_t, 2> expanded_shape(const Blueprint& blueprint) {
+  if (has_transforms(blueprint)) return {blueprint.matrix.channels, blueprint.columns()};
+  return {blueprint.out_features(), blueprint.in_features()};
+}
+
+bool expands_exactly(const Blueprint& blueprint, const PackedMatrix& matrix) {
+  const Weight& weight = blueprint.outline;
   const auto decodes_exactly = [](const RecordFormat& record) {
     const CodeFamily family = family_of(record.element);
     return expansion_scaling(record) == Scaling::kSums && !record.has_offsets &&
@@ -32,13 +39,12 @@ Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix)
   };
   const bool has_one_scale = !weight.outer_scale && !weight.final_scale && !weight.scale.divides &&
                              weight.rounding == Rounding::kNone;
-  return has_one_scale && std::ranges::all_of(matrix.records(), decodes_exactly)
-             ? Expandable::kExactly
-             : Expandable::kClosely;
+  return !has_transforms(blueprint) && has_one_scale &&
+         std::ranges::all_of(matrix.records(), decodes_exactly);
 }
 
 KernelSource expansion_source(const RecordFormat& record, Real dense_type) {
-  return {"bitkiln_expand", text("expansion of {}-bit codes", record.bits),
+  return {"bitkiln_expand", text("expansion of {}-bit codes", record.pair_bits() / 2.0),
           specialised(expansion_constants(record, dense_type), "cuda/kernels/linear/expand")};
 }
 
@@ -46,6 +52,7 @@ std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
                                                  const PackedMatrix& matrix,
                                                  const ExpandCall& call) {
   const auto* records = reinterpret_cast<const char*>(call.packed + blueprint.matrix_offset);
+  const auto [outputs, inputs] = expanded_shape(blueprint);
   ExpandArguments next{
       .records = records,
       .normalizers = reinterpret_cast<const float*>(records + matrix.normalizers_offset()),
@@ -58,8 +65,8 @@ std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
       .blocks = 0,
       .first_slot = 0,
       .paired_channels = matrix.pairs_gates() ? static_cast<int>(blueprint.matrix.channels) : 0,
-      .outputs = static_cast<int>(blueprint.out_features()),
-      .inputs = static_cast<int>(blueprint.in_features())};
+      .outputs = static_cast<int>(outputs),
+      .inputs = static_cast<int>(inputs)};
   std::vector<ExpandArguments> segments;
   for (const RecordFormat& record : matrix.records()) {
     next.blocks = matrix.blocks(segments.size());
@@ -73,9 +80,6 @@ std::vector<ExpandArguments> expansion_arguments(const Blueprint& blueprint,
 
 void expand(const Blueprint& blueprint, const PackedMatrix& matrix, const ExpandCall& call,
             const Context& context) {
-  if (expandability(blueprint, matrix) == Expandable::kNo) {
-    fail("a weight with a transform cannot be expanded on a GPU");
-  }
   if (call.weights < 1 || call.weights > kMostWeights) {
     fail("cannot expand {} weights at once; the limit is {}", call.weights, kMostWeights);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -14,20 +15,23 @@
 // of its rows, as an embedding does.
 namespace bitkiln::cuda {
 
-enum class Expandable : uint8_t {
-  kNo,       // a transform mixes or scales its inputs or outputs
-  kClosely,  // as a multiplication sees the weight: within float16's precision
-  kExactly,  // to the bits of the reference
-};
+// Whether a transform mixes or scales the inputs or outputs. If so, only the matrix between the
+// transforms is expanded, with its padding.
+bool has_transforms(const Blueprint& blueprint);
 
-Expandable expandability(const Blueprint& blueprint, const PackedMatrix& matrix);
+// [outputs, inputs]
+std::array<int64_t, 2> expanded_shape(const Blueprint& blueprint);
+
+// Whether the result has the reference's bits. Otherwise it is the matrix as a multiplication sees
+// it, within float16's precision.
+bool expands_exactly(const Blueprint& blueprint, const PackedMatrix& matrix);
 
 struct ExpandCall {
   const std::byte* packed = nullptr;
   int64_t weights = 1;
   int64_t weight_stride = 0;  // in bytes
   DType dtype = DType::kF16;  // or kBF16 or kF32
-  void* dense = nullptr;      // [weights, out_features, in_features], aligned to 16 bytes
+  void* dense = nullptr;      // [weights, *expanded_shape()], aligned to 16 bytes
 };
 
 KernelSource expansion_source(const RecordFormat& record, Real dense_type);

@@ -105,21 +105,29 @@ constexpr std::array kUnpackCodes{unpack_codes<1>, unpack_codes<2>, unpack_codes
                                   unpack_codes<4>, unpack_codes<5>, unpack_codes<6>,
                                   unpack_codes<7>, unpack_codes<8>};
 
-// Calls visit(byte in the matrix's words, byte in the record) for each byte of trellis codes. A
-// tile's stream runs from the top byte of each word down, and a lane owns `bits` bytes of it.
-template <class Visit>
-void for_each_trellis_byte(const Place& place, int64_t row_words, const Visit& visit) {
-  const int bits = place.format.bits;
-  const int64_t first = 4 * (place.first_channel * row_words + place.first_word * kStripChannels);
+// Calls visit(index in the matrix's words, index in the record) for each piece of trellis codes. A
+// tile's stream runs from the top of each word down, and each lane owns a run of it.
+template <int kPieceBits, class Visit>
+void for_each_trellis_piece(const Place& place, int64_t row_words, const Visit& visit) {
+  constexpr int kInWord = 32 / kPieceBits;
+  const int run = 4 * place.format.pair_bits() / kPieceBits;
+  const int64_t first =
+      kInWord * (place.first_channel * row_words + place.first_word * kStripChannels);
   for (int step = 0; step < kBlockSteps; ++step) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      for (int byte = 0; byte < bits; ++byte) {
-        const int own = step * bits + byte;
-        visit(first + step * kLanes * bits + ((lane * bits + bits - 1 - byte) ^ 3),
-              place.format.word_offset(lane, own / 4) + own % 4);
+      for (int piece = 0; piece < run; ++piece) {
+        const int own = step * run + piece;
+        visit(first + step * kLanes * run + ((lane * run + run - 1 - piece) ^ (kInWord - 1)),
+              place.format.word_offset(lane, own / kInWord) * kInWord / 4 + own % kInWord);
       }
     }
   }
+}
+
+void copy_nibble(const std::byte* source, int64_t from, std::byte* target, int64_t to) {
+  constexpr std::byte kNibble{15};
+  const std::byte nibble = source[from / 2] >> from % 2 * 4 & kNibble;
+  target[to / 2] = (target[to / 2] & ~(kNibble << to % 2 * 4)) | nibble << to % 2 * 4;
 }
 
 // Between the order of integers and the one that codes/table.cuh reads. It is its own inverse.
@@ -204,7 +212,7 @@ void for_each_record(const PackedMatrix& packed, const Threads& threads, const V
           visit(Place{format, channel, static_cast<int>(rows), word, unit, slot,
                       offset + strip * format.bytes(), paired_channels});
         }
-        word += kBlockSlots * format.bits / 32;
+        word += kBlockSlots / 2 * format.pair_bits() / 32;
         unit += format.units();
         slot += kBlockSlots;
         offset += int64_t{packed.strips()} * format.bytes();
@@ -260,9 +268,14 @@ void pack_record_codes(const Place& place, const Tensor& words, std::byte* recor
   const RecordFormat& format = place.format;
   const int64_t row_words = words.dim(1);
   const CodeFamily family = family_of(format.element);
+  if (has_half_bit(format.element)) {
+    return for_each_trellis_piece<4>(place, row_words, [&](int64_t from, int to) {
+      copy_nibble(words.data(), from, record, to);
+    });
+  }
   if (family == CodeFamily::kTrellis) {
-    return for_each_trellis_byte(place, row_words,
-                                 [&](int64_t from, int to) { record[to] = words.data()[from]; });
+    return for_each_trellis_piece<8>(
+        place, row_words, [&](int64_t from, int to) { record[to] = words.data()[from]; });
   }
   BlockRows rows{};
   const uint32_t* first = words.data<uint32_t>() + place.first_word;
@@ -277,8 +290,13 @@ void unpack_record_codes(const Place& place, const std::byte* record, Tensor& wo
   const RecordFormat& format = place.format;
   const int64_t row_words = words.dim(1);
   const CodeFamily family = family_of(format.element);
+  if (has_half_bit(format.element)) {
+    return for_each_trellis_piece<4>(place, row_words, [&](int64_t to, int from) {
+      copy_nibble(record, from, words.mutable_data(), to);
+    });
+  }
   if (family == CodeFamily::kTrellis) {
-    return for_each_trellis_byte(
+    return for_each_trellis_piece<8>(
         place, row_words, [&](int64_t to, int from) { words.mutable_data()[to] = record[from]; });
   }
   std::array<std::byte, RecordFormat{.bits = 4}.code_bytes()> swapped;

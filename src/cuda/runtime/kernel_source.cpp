@@ -121,7 +121,7 @@ KernelSource multiply_source(const KernelFormat& format, const KernelShape& shap
       epilogue.alternates, number(epilogue.activation));
   const bool wgmma = shape.engine == Engine::kWarpgroups;
   const std::string label =
-      text("{}-bit {}{}{}{}", format.segments.front().bits, describe(shape),
+      text("{}-bit {}{}{}{}", format.segments.front().pair_bits() / 2.0, describe(shape),
            epilogue.scales_rows ? ", norm" : "", epilogue.activates ? ", activation" : "",
            epilogue.adds_residual ? ", residual" : "");
   return {"bitkiln_multiply", label,

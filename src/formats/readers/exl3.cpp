@@ -5,7 +5,8 @@
 // EXL3: y = H(H(x ∘ suh) · Q) ∘ svh, where H is a Hadamard transform of each 128 entries. K and N
 // are padded to multiples of 128.
 //
-//   trellis    [K/16, N/16, 16b]  the tiles of Q (see weight/trellis.hpp)
+//   trellis    [K/16, N/16, 16b]  the tiles of Q (see weight/trellis.hpp). With mul1, b may be 1.5,
+//                                 2.5 or 3.5
 //   suh, svh   [K], [N]           old files have only signs instead, a bit each, in su and sv
 //   mcg, mul1  one number         selects that codebook, and holds its multiplier
 namespace bitkiln {
@@ -29,25 +30,28 @@ void expect_scales(const Module& module, const std::string& side, int64_t count)
   }
 }
 
+bool stores_half_bits(const Module& module) { return module.outline("trellis").dim(2) % 16 == 8; }
+
 ModuleSummary summarize(const Module& module) {
   const Tensor& tiles = module.outline("trellis", kWord16Types, 3);
   const int64_t columns = tiles.dim(0) * trellis::kTileSide;
   const int64_t channels = tiles.dim(1) * trellis::kTileSide;
-  const int64_t bits = tiles.dim(2) / 16;
-  if (tiles.dim(2) % 16 == 8) {
-    refuse("trellis is {}, which means {}.5 bits; half bits are not supported", tiles.describe(),
-           bits);
-  }
-  if (columns % kHadamardBlock != 0 || channels % kHadamardBlock != 0 || tiles.dim(2) % 16 != 0 ||
-      bits > 8) {
+  const int64_t whole_bits = tiles.dim(2) / 16;
+  const double bits = static_cast<double>(tiles.dim(2)) / 16;
+  if (columns % kHadamardBlock != 0 || channels % kHadamardBlock != 0 || tiles.dim(2) % 8 != 0 ||
+      whole_bits < 1 || whole_bits > (stores_half_bits(module) ? trellis::kMostBitsWithAHalf : 8)) {
     refuse(
         "trellis is {}; expected [K/16, N/16, 16 · bits] for multiples of 128 inputs and "
-        "outputs, and 1 to 8 bits",
+        "outputs, and 1 to 8 bits, or 1.5, 2.5 or 3.5",
         tiles.describe());
+  }
+  if (stores_half_bits(module) && !module.has("mul1")) {
+    refuse("trellis is {}, which means {} bits, but only the codebook mul1 has half bits",
+           tiles.describe(), bits);
   }
   expect_scales(module, "su", columns);
   expect_scales(module, "sv", channels);
-  return summary_of("exl3", static_cast<double>(bits), -1, channels, columns);
+  return summary_of("exl3", bits, -1, channels, columns);
 }
 
 Tensor read_scales(const Module& module, const std::string& side) {
@@ -69,16 +73,17 @@ bool has_codebook(const Module& module, std::string_view name, uint32_t multipli
   return true;
 }
 
-Element codebook_of(const Module& module) {
+Element read_codebook(const Module& module) {
   const bool mcg = has_codebook(module, "mcg", trellis::kMcgMultiplier);
   const bool mul1 = has_codebook(module, "mul1", trellis::kMul1Multiplier);
   if (mcg && mul1) refuse("there are two codebooks, mcg and mul1");
   if (mcg) return Element::kTrellisMcg;
+  if (stores_half_bits(module)) return Element::kTrellisMul1Half;
   return mul1 ? Element::kTrellisMul1 : Element::kTrellis3Inst;
 }
 
 Weight read_tables(const Module& module, const ModuleSummary& summary, const Threads& /*threads*/) {
-  Weight weight = blank_weight(summary, codebook_of(module));
+  Weight weight = blank_weight(summary, read_codebook(module));
   weight.before.scales = read_scales(module, "su");
   weight.before.hadamard = {kHadamardBlock};
   weight.after = {{kHadamardBlock}, read_scales(module, "sv")};

@@ -247,11 +247,13 @@ Arrangement arrange(const Weight& weight, int slot_multiple, int ragged_grain) {
 }
 
 Tensor words_by_slot(const Codes& codes, const Arrangement& arrangement, const Threads& threads) {
+  if (is_trellis(codes.element)) return codes.words;  // whole tiles, which need no padding
   return move_fields(codes.words, moves_of(codes, arrangement, Towards::kSlots), threads);
 }
 
 Tensor words_by_column(const Codes& codes, const Arrangement& arrangement, const Tensor& by_slot,
                        const Threads& threads) {
+  if (is_trellis(codes.element)) return by_slot;
   return move_fields(by_slot, moves_of(codes, arrangement, Towards::kColumns), threads);
 }
 

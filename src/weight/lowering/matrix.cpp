@@ -70,7 +70,8 @@ int64_t MatrixFormat::units() const {
 }
 
 int64_t MatrixFormat::row_words() const {
-  return total(segments, [](const Segment& segment) { return segment.words(); });
+  return total(segments, [](const Segment& segment) { return segment.words(); }) +
+         (has_half_bit(element) ? slots() / 64 : 0);
 }
 
 int64_t MatrixFormat::factor_blocks() const { return ceil_div(slots(), kFactorSlots); }
@@ -79,7 +80,7 @@ std::string MatrixFormat::describe() const {
   std::string widths;
   std::string lengths;
   for (const Segment& segment : segments) {
-    widths += text("{}{}", widths.empty() ? "" : "/", segment.bits);
+    widths += text("{}{}", widths.empty() ? "" : "/", pair_bits(element, segment.bits) / 2.0);
     lengths +=
         text("{}{}", lengths.empty() ? "" : "/", is_ragged() ? segment.ragged_units : segment.unit);
   }

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import bitkiln
+from bitkiln._binding.layer_type import LayerType
+from bitkiln._binding.weight import Weight
+from bitkiln._layout import Options
 from bitkiln._nn import gradients
 from layers import assert_matches, awq, exl3, gptq, layer_vector, layer_vector_names, relative_error
 from models import (
@@ -38,10 +41,59 @@ def test_every_format_expands_on_the_gpu(gpu, name):
     stored = layer_vector(name).stored
     layer, exact = stored.layer(gpu), stored.layer().dequantize()
     assert torch.equal(layer.dequantize().cpu(), exact)
-    if layer._type.can_expand:
+    if not layer._type.expansion.has_transforms:
         assert (
             relative_error(gradients.expand(layer._packed, exact, layer._type.id), exact) <= 2**-10
         )
+
+
+def rotated_gptq():
+    stored = gptq(640, 64, act_order=True)
+    config = stored.config | {"rotation": "hadamard"}
+    weight = Weight.from_tensors(stored.tensors, config, "mlp.down_proj")
+    return weight, stored.weight
+
+
+def paroquant():
+    stored = layer_vector("paroquant/g128_krot8").stored
+    tensors = stored.tensors | {"theta": torch.randn_like(stored.tensors["theta"])}
+    plain = {name: tensors[name] for name in ("qweight", "qzeros", "scales")}
+    inner = Weight.from_tensors(plain, stored.config | {"quant_method": "awq"}, "layer")
+    return Weight.from_tensors(tensors, stored.config, "layer"), inner.dequantize(torch.float32)
+
+
+def padded_exl3():
+    stored = exl3(256, 128)
+    ones = {"suh": torch.ones(256).half(), "svh": torch.ones(128).half()}
+    mixed = Weight.from_tensors(stored.tensors | ones, stored.config, "layer")
+    inner = bitkiln.ops.hadamard(mixed.dequantize(torch.float32).view(128, 2, 128), 1 / 128)
+    inner = bitkiln.ops.hadamard(inner.flatten(1).T.contiguous()).T
+    tensors = stored.tensors | {"bias": torch.zeros(120)}
+    return Weight.from_tensors(tensors, stored.config, "layer").with_bias(None), inner
+
+
+@pytest.mark.parametrize("make", [rotated_gptq, paroquant, padded_exl3])
+def test_gradients_pass_the_transposed_transforms(device, make, monkeypatch):
+    weights, matrices = zip(*(make() for _ in range(3)), strict=True)
+    facts = LayerType.of(weights[0], "cuda", Options())
+    stack = torch.stack([facts.pack(weight) for weight in weights])
+    stack = torch.nn.functional.pad(stack, (0, facts.expert_stride - facts.nbytes)).to(device)
+    dense = torch.stack([weight.dequantize(torch.float32) for weight in weights]).double()
+    if device == "cpu":  # which has the GPU's transforms, but not its expansion
+        inner = torch.stack(matrices).float()
+        monkeypatch.setattr(
+            gradients,
+            "expand",
+            lambda packed, *_: (inner if packed.ndim == 2 else inner[0]).clone(),
+        )
+    ids = torch.randint(-1, 4, (9, 2))
+    routed = dense[ids.clamp(0, 2)] * ((ids >= 0) & (ids < 3))[..., None, None]
+    for dtype in [torch.float32] if device == "cpu" else [torch.float16, torch.bfloat16]:
+        rows = torch.randn(9, 2, facts.out_features).to(dtype)
+        alone = gradients._expanded_product(rows.to(device), stack[0, : facts.nbytes], facts)
+        assert_matches(alone, rows.double() @ dense[0])
+        by_expert = gradients._expanded_product(rows.to(device), stack, facts, ids.to(device))
+        assert_matches(by_expert, (rows.double().unsqueeze(2) @ routed).squeeze(2))
 
 
 @pytest.mark.parametrize(("height", "width"), [(32, 16), (21, 10)])

@@ -17,7 +17,7 @@ BITKILN_INLINE F32 hashed_half(U32 hash) {
 
 template <Element kCodebook>
 BITKILN_INLINE F32 unrounded_trellis_value(U32 state) {
-  if constexpr (kCodebook == Element::kTrellisMul1) {
+  if constexpr (kCodebook == Element::kTrellisMul1 || kCodebook == Element::kTrellisMul1Half) {
     const U32 hash = state * trellis::kMul1Multiplier;
     const U32 pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
     constexpr float kStep = 1774 * 0x1p-18F;
@@ -46,6 +46,43 @@ BITKILN_INLINE U32 preceding_words(const uint32_t* last_words, int lane) {
   return as<U32>(gather(reinterpret_cast<const float*>(last_words), as<I32>(before)));
 }
 
+// Where the lanes' strings of one chunk lie among a span's words. See cpu/linear/packing.hpp.
+template <Element kCodebook>
+class TrellisChunk {
+ public:
+  static constexpr int kHalfBits = kCodebook == Element::kTrellisMul1Half ? 1 : 0;
+
+  // The last bit of a state, counted from the start of its lane's string.
+  BITKILN_INLINE static int last_bit(int bits, int state) {
+    return (state + 1) * (2 * bits + kHalfBits) / 2 - 1;
+  }
+
+  BITKILN_INLINE TrellisChunk(const uint32_t* span, int bits, ptrdiff_t chunk)
+      : words_(span + (chunk * bits + chunk / 2 * kHalfBits) * kTrellisLanes),
+        last_(words_ + (kHalfBits ? (2 - chunk % 2) * bits : bits - 1) * kTrellisLanes),
+        bits_(bits),
+        shift_(static_cast<uint32_t>(chunk % 2 * 16)) {}
+
+  BITKILN_INLINE const uint32_t* start() const { return words_; }
+
+  // Only its low half is of use.
+  BITKILN_INLINE U32 preceding(int lane) const {
+    const U32 words = preceding_words(last_, lane);
+    return kHalfBits ? words >> (16 - shift_) : words;
+  }
+
+  BITKILN_INLINE U32 word(ptrdiff_t index, int lane) const {
+    if (kHalfBits && index == bits_) return load<U32>(last_ + lane) << shift_;
+    return load<U32>(words_ + index * kTrellisLanes + lane);
+  }
+
+ private:
+  const uint32_t* words_;
+  const uint32_t* last_;
+  int bits_;
+  uint32_t shift_;
+};
+
 // SpanKernel::multiply for one row, which has the same bits as it would among others.
 void multiply_trellis_row(Element codebook, const SpanProduct& product);
 
@@ -56,20 +93,20 @@ void decode_trellis(const SpanProduct& product, int channel, float* values) {
   const int bits = product.bits;
   const int chunks = product.slots / kChunk;
   const auto* words = reinterpret_cast<const uint32_t*>(product.codes);
-  const ptrdiff_t chunk_words = ptrdiff_t{bits} * kTrellisLanes;
+  using Chunk = TrellisChunk<kCodebook>;
   for (int lane = 0; lane < kWidth / 2; lane += kLanes) {
     const int panel_lane = channel / 2 + lane;
     // Each chunk's words, and the one before them. Chunks go innermost below, as they shift alike.
     U32 strings[9][kSpan / kChunk];
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const uint32_t* own = words + chunk * chunk_words;
-      strings[0][chunk] = preceding_words(own + chunk_words - kTrellisLanes, panel_lane);
-      for (int i = 0; i < bits; ++i) {
-        strings[i + 1][chunk] = load<U32>(own + ptrdiff_t{i} * kTrellisLanes + panel_lane);
+      const Chunk own(words, bits, chunk);
+      strings[0][chunk] = own.preceding(panel_lane);
+      for (int i = 0; i < bits + Chunk::kHalfBits; ++i) {
+        strings[i + 1][chunk] = own.word(i, panel_lane);
       }
     }
     for (int state = 0; state < 32; ++state) {
-      const int last_bit = (state + 1) * bits - 1;
+      const int last_bit = Chunk::last_bit(bits, state);
       const U32* low = strings[last_bit / 32 + 1];
       const U32* high = strings[last_bit / 32];
       const U32 down = splat(static_cast<uint32_t>(31 - last_bit % 32));

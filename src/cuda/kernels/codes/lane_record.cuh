@@ -22,7 +22,8 @@ struct LaneRecord {
   u32 zeros[kZeroBytes > 4 ? kZeroBytes / 4 : 1];
   u32 block_factors[2];       // of the scales and of the offsets, with a half for each row
   Recentring recentrings[4];  // see Decoder::kSharesRecentrings
-  // A trellis state reaches back into the codes of the lane before and, at one bit, of two before.
+  // A trellis state reaches back into the codes of the lane before and, below 2 bits, of two
+  // before.
   u32 earlier[2][kFormat.lane_words()];
   u32 copied_units[kFormat.ragged() ? kFormat.lane_units() / 4 : 1];  // a byte each
 };

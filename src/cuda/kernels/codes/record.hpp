@@ -87,12 +87,14 @@ struct RecordFormat {
   // In a ragged record, a lane has a copy of the unit of each of its pairs in a row.
   constexpr int lane_units() const { return ragged() ? 2 * kBlockSteps : units(); }
   constexpr int lane_table_bytes(int field_bits) const { return 2 * lane_units() * field_bits / 8; }
-  constexpr int lane_words() const { return 2 * bits; }
+  constexpr int pair_bits() const { return bitkiln::pair_bits(element, bits); }
+  constexpr int lane_words() const { return pair_bits(); }
 
-  // Lanes interleave in runs of four words (two at the end, for odd widths): one load each.
+  // Lanes interleave in runs of four words, then of two and of one for those left: one load each.
   constexpr int word_offset(int lane, int word) const {
-    const int run = word / 4 < bits / 2 ? 16 : 8;
-    return word / 4 * 16 * kLanes + lane * run + word % 4 * 4;
+    const int run = word / 4 < lane_words() / 4 ? 4 : word / 2 < lane_words() / 2 ? 2 : 1;
+    const int place = word & (run - 1);
+    return 4 * ((word - place) * kLanes + lane * run + place);
   }
 
   // Scales and zero points follow the codes, as two tables of fields.

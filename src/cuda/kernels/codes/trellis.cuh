@@ -8,25 +8,26 @@ namespace bitkiln::cuda {
 template <RecordFormat kFormat>
 struct TrellisCodes {
   using Half = Float16<Real::kF16>;
-  static constexpr int kStepBits = 8 * kFormat.bits;
+  static constexpr int kStepBits = 4 * kFormat.pair_bits();
+  static constexpr Element kCodebook = codebook_of(kFormat.element);
 
   static BITKILN_INLINE u32 state(const LaneRecord<kFormat>& record, int step, int index) {
     const int first = step * kStepBits;
-    const int position = (7 - index) * kFormat.bits;
+    const int position = kStepBits - (index + 1) * kFormat.pair_bits() / 2;
     if (position + 16 <= kStepBits) return take_bits(record.codes, first + position, 16);
     constexpr int kPart = kStepBits < 16 ? kStepBits : 16;
     u32 seam = take_bits(record.codes, first + kStepBits - kPart, kPart) |
                take_bits(record.earlier[0], first, kPart) << kPart;
-    if constexpr (kPart < 16) seam |= take_bits(record.earlier[1], first, kPart) << 16;
+    if constexpr (kPart < 16) seam |= take_bits(record.earlier[1], first, kPart) << 2 * kPart;
     return seam >> (position - (kStepBits - kPart)) & 0xFFFF;
   }
 
   static BITKILN_INLINE u32 hash(u32 state) {
-    if constexpr (kFormat.element == Element::kTrellisMul1) {
+    if constexpr (kCodebook == Element::kTrellisMul1) {
       return add_bytes(state * 0x83DCD12DU, 0x6400);
     }
-    const u32 mixed = kFormat.element == Element::kTrellisMcg ? state * 0xCBAC1FEDU
-                                                              : state * 89226354U + 64248484U;
+    const u32 mixed =
+        kCodebook == Element::kTrellisMcg ? state * 0xCBAC1FEDU : state * 89226354U + 64248484U;
     return mask_and_flip(mixed, 0x8FFF8FFF, 0x3B603B60);
   }
 
@@ -38,7 +39,7 @@ struct TrellisCodes {
   static BITKILN_INLINE u32 values(u32 first_state, u32 second_state) {
     const u32 first = hash(first_state);
     const u32 second = hash(second_state);
-    if constexpr (kFormat.element == Element::kTrellisMul1) {
+    if constexpr (kCodebook == Element::kTrellisMul1) {
       return pair_fma<Real::kF16>(pick_bytes(first, second, 0x5410), twice(0x1EEE), twice(0xC931));
     }
     // The integer unit is the busier one, so each sum is made before the two are paired.

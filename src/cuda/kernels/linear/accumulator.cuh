@@ -76,6 +76,7 @@ struct RecordReader {
 
   u32 codes;
   u32 last_codes;
+  u32 odd_word;
   u32 scales;
   u32 zeros;
   u32 factors;
@@ -91,7 +92,10 @@ struct RecordReader {
     const int lane = lane_index();
     codes = computed_once(first + 16 * lane);
     if constexpr (kFormat.bits % 2 != 0) {
-      last_codes = computed_once(first + kFormat.word_offset(lane, kFormat.lane_words() - 2));
+      last_codes = computed_once(first + kFormat.word_offset(lane, 2 * kFormat.bits - 2));
+    }
+    if constexpr (has_half_bit(kFormat.element)) {
+      odd_word = computed_once(first + kFormat.word_offset(lane, 2 * kFormat.bits));
     }
     if constexpr (Lane::kScaleBytes > 0) {
       scales = computed_once(tables + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes);
@@ -115,7 +119,10 @@ struct RecordReader {
       load_shared<16>(record.codes + word, codes + offset + kFormat.word_offset(0, word));
     }
     if constexpr (kFormat.bits % 2 != 0) {
-      load_shared<8>(record.codes + kFormat.lane_words() - 2, last_codes + offset);
+      load_shared<8>(record.codes + 2 * kFormat.bits - 2, last_codes + offset);
+    }
+    if constexpr (has_half_bit(kFormat.element)) {
+      load_shared<4>(record.codes + 2 * kFormat.bits, odd_word + offset);
     }
     if constexpr (kFormat.ragged()) {
       read_ragged_tables(SharedMemory{}, codes - 16 * lane_index() + offset, lane_index(), record);
