@@ -42,9 +42,9 @@ _open_files = function(
 )
 _place = function("bitkiln_private_checkpoint_place", c_void_p, c_char_p, result=c_char_p)
 _summary = function("bitkiln_private_checkpoint_summary", c_void_p, c_char_p, result=c_char_p)
-_is_router, _may_stay_unused = (
+_is_router, _may_stay_unused, _is_transform_tensor = (
     function(f"bitkiln_private_checkpoint_{question}", c_void_p, c_char_p, result=c_int32)
-    for question in ("is_router", "may_stay_unused")
+    for question in ("is_router", "may_stay_unused", "is_transform_tensor")
 )
 _check_nothing_is_left = function("bitkiln_private_checkpoint_check_nothing_is_left", c_void_p)
 _check_is_plain_layer = function(
@@ -172,6 +172,12 @@ class Checkpoint:
     def _may_stay_unused(self, name: str) -> bool:
         """Whether a stored tensor is on the list of those that cannot change the result."""
         return bool(_may_stay_unused(self._handle, name))
+
+    def _transform_tensors(self) -> list[str]:
+        """The matrices that layers share. Reading a layer takes in its own."""
+        if not self.config.get("transform_config"):
+            return []
+        return [name for name in self._tensor_names() if _is_transform_tensor(self._handle, name)]
 
     def _check_nothing_is_left(self) -> None:
         """Refuses codes and scales that are part of no module that can be read."""

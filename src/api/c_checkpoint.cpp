@@ -1,6 +1,5 @@
 #include "api/boundary.hpp"
 #include "api/checkpoint_handle.hpp"
-#include "formats/tensor_names.hpp"
 #include "weight/weight_ops.hpp"
 
 using namespace bitkiln;
@@ -148,7 +147,12 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_is_router(
 
 BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_may_stay_unused(
     const bitkiln_checkpoint* checkpoint, const char* name, int32_t* answer) {
-  return guard([&] { *answer = may_stay_unused(name, checkpoint->value.model()); });
+  return guard([&] { *answer = checkpoint->value.may_stay_unused(name); });
+}
+
+BITKILN_PRIVATE bitkiln_status bitkiln_private_checkpoint_is_transform_tensor(
+    const bitkiln_checkpoint* checkpoint, const char* name, int32_t* answer) {
+  return guard([&] { *answer = checkpoint->value.is_transform_tensor(name); });
 }
 
 BITKILN_PRIVATE bitkiln_status

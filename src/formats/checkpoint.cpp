@@ -101,6 +101,7 @@ Checkpoint::Checkpoint(const fs::path& path, const std::vector<std::string>& fil
     undo_mlx_conversion(tensors_, model_, path_);
   }
   find_modules();
+  find_transforms();
 
   for (const std::string& module : module_names_) {
     if (found || tensors_.contains(module + ".q_weight") ||
@@ -123,6 +124,10 @@ Weight Checkpoint::read(std::string_view module, const Threads& threads,
   return read_module(module_of(module, options), module, threads);
 }
 
+bool Checkpoint::may_stay_unused(std::string_view name) const {
+  return bitkiln::may_stay_unused(name, model_) || is_transform_tensor(name);
+}
+
 void Checkpoint::check_nothing_is_left() const {
   std::set<std::string> taken;
   for (const auto& [module, place] : modules_) {
@@ -132,7 +137,7 @@ void Checkpoint::check_nothing_is_left() const {
   }
   for (const auto& [name, tensor] : tensors_) {
     if (!taken.contains(name) && belongs_to_a_quantization(name, tensor.outline) &&
-        !may_stay_unused(name, model_)) {
+        !may_stay_unused(name)) {
       fail<FormatError>(
           "{}: {} is {}, and belongs to a quantization in a layout that is not supported", path_,
           name, tensor.outline.describe());

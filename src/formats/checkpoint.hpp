@@ -54,6 +54,11 @@ class Checkpoint {
   // Whether the module, quantized or not, chooses experts.
   bool is_router(std::string_view module) const;
 
+  // Whether the tensor is on the list of those that a model need not use, or is the matrix of an
+  // online transform. Layers share those, so they are among no module's tensor_names().
+  bool may_stay_unused(std::string_view name) const;
+  bool is_transform_tensor(std::string_view name) const;
+
   // Throws a FormatError if the module has a tensor that read() passes over and that may matter.
   // It is for callers who take the weight for the whole module.
   void check_is_plain_layer(std::string_view module) const;
@@ -82,6 +87,8 @@ class Checkpoint {
 
  private:
   void find_modules();
+  void find_transforms();
+  void add_transform_matrices(std::string_view name, Module& module) const;
   void add_parameter(std::string_view name, Place place);
   bool has_transposed_experts(std::string_view stack, const Tensor& codes) const;
   void orient_conv1d_layers();
@@ -100,6 +107,7 @@ class Checkpoint {
   StoredTensors tensors_;
   std::map<std::string, Place, std::less<>> modules_;
   std::vector<std::string> module_names_;
+  std::vector<std::string> transform_tensors_;
 };
 
 // Throws a FormatError unless the file is a JSON object within the limits of a config.

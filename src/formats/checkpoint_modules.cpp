@@ -235,6 +235,7 @@ Module Checkpoint::module_of(std::string_view module, const ReadOptions& options
   }
   found.is_transposed = place.is_transposed && found.has("weight");
   found.conventions = conventions_for(model_, module, found.has("trellis"));
+  add_transform_matrices(module, found);
   return found;
 }
 
@@ -244,8 +245,7 @@ void Checkpoint::check_is_plain_layer(std::string_view module) const {
   for (auto entry = tensors_.lower_bound(prefix);
        entry != tensors_.end() && entry->first.starts_with(prefix); ++entry) {
     const std::string& name = entry->first;
-    if (is_read_by_any_reader(name.substr(prefix.size())) || may_stay_unused(name, model_))
-      continue;
+    if (is_read_by_any_reader(name.substr(prefix.size())) || may_stay_unused(name)) continue;
     // A router has parameters of its own, such as e_score_correction_bias.
     if (is_router(module) && !belongs_to_a_quantization(name, entry->second.outline)) continue;
     fail<FormatError>("{}: no format has a tensor like {}, which may change what the weight means",

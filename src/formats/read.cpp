@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "formats/config/rules.hpp"
+#include "formats/online_transforms.hpp"
 #include "formats/read_shard.hpp"
 #include "formats/readers/readers.hpp"
 #include "formats/shuffle.hpp"
@@ -36,6 +37,7 @@ void check_group_index(const Module& module, const Weight& weight) {
 void refuse_unread_tensors(const Reader& reader, const Module& module) {
   for (const auto& [name, tensor] : module.tensors) {
     if (is_one_of(name, reader.tensors) || is_for_every_format(name)) continue;
+    if (is_transform_matrix(module, name)) continue;
     if (name == "g_idx" && has_spare_group_index(module)) continue;
     refuse("the tensor {} is no part of the format {}, and may change what the weight means", name,
            module.settings.method);
@@ -88,8 +90,10 @@ ModuleSummary complete(const Reader& reader, const Module& module, ModuleSummary
     module.expect("bias", kFloatTypes, {padded ? channels : summary.out_features});
   }
   for (const auto& [name, tensor] : module.tensors) {
-    if (!describes_a_gguf_tensor(name)) summary.bytes += tensor.outline.bytes();
+    if (describes_a_gguf_tensor(name) || is_transform_matrix(module, name)) continue;
+    summary.bytes += tensor.outline.bytes();
   }
+  for (const OnlineTransform& each : module.settings.transforms) transform_size(each, summary);
   return summary;
 }
 
@@ -108,6 +112,7 @@ Weight read(const Module& module, const Threads& threads) {
     if (weight.before.scales) refuse("both the layer and the activation before it scale its input");
     weight.before.scales = read_input_scales(module);
   }
+  add_online_transforms(module, layer, weight);
   if (has_spare_group_index(module)) check_group_index(module, weight);
   collapse_uniform_zero_points(weight);
 

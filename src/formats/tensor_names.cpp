@@ -30,10 +30,11 @@ std::pair<std::string_view, std::string_view> split_last(std::string_view name) 
 }
 
 bool is_activation_scale(std::string_view member) {
-  return is_one_of(member, {"input_scale", "input_zero_point", "input_global_scale",
-                            "input_scale_ub", "activation_scale", "output_scale",
-                            "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale",
-                            "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"});
+  return is_one_of(
+      member,
+      {"input_scale", "input_scale_2", "input_zero_point", "input_global_scale", "input_scale_ub",
+       "activation_scale", "output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale",
+       "kv_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"});
 }
 
 bool describes_a_gguf_tensor(std::string_view member) {

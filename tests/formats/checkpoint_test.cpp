@@ -82,8 +82,8 @@ TEST_P(EveryCheckpoint, IsReadSummarizedAndDequantized) {
   TensorMap tensors = prefixed("layer.", vector.tensors);
   int64_t bytes = 0;
   for (const auto& [name, tensor] : tensors)
-    bytes += name == "layer.ggml_type" ? 0 : tensor.bytes();
-  tensors["norm.weight"] = vector.x;
+    bytes += name == "layer.ggml_type" || name.ends_with("put.weight") ? 0 : tensor.bytes();
+  tensors["wte.weight"] = vector.x;
   save("model.safetensors", tensors);
   save_config(vector.config);
 
@@ -99,7 +99,7 @@ TEST_P(EveryCheckpoint, IsReadSummarizedAndDequantized) {
   EXPECT_EQ(dense.config_json(), "{}");
   EXPECT_EQ(dense.tensors().size(), vector.weight.bias ? 3 : 2);
   EXPECT_TRUE(dense.tensors().at("layer.weight").load() == dense_of(vector.weight));
-  EXPECT_TRUE(dense.tensors().at("norm.weight").load() == vector.x);
+  EXPECT_TRUE(dense.tensors().at("wte.weight").load() == vector.x);
 }
 
 INSTANTIATE_TEST_SUITE_P(Layers, EveryCheckpoint, ::testing::ValuesIn(layer_vectors()),

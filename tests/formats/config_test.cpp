@@ -98,8 +98,8 @@ TEST(Config, RefusesOtherLayouts) {
   EXPECT_TRUE(is_refused(R"({"quant_method": "hqq"})", {"hqq"}));
   EXPECT_TRUE(is_refused(R"({"quant_method": "hqq"})", {"hqq", "gptq"}));
   EXPECT_TRUE(is_refused(R"({"format": "gptq_v3"})", {"gptq_v3"}));
-  EXPECT_TRUE(
-      is_refused(R"({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"})", {"w4a8_awq"}));
+  EXPECT_TRUE(is_refused(R"({"quant_method": "modelopt", "quant_algo": "W4A8_NVFP4_FP8"})",
+                         {"w4a8_nvfp4_fp8"}));
   const std::string compressed = R"({"quant_method": "compressed-tensors", )";
   EXPECT_TRUE(is_refused(compressed + R"("format": "marlin-24"})", {"marlin-24"}));
   EXPECT_TRUE(is_refused(compressed + R"("transform_config": {"a": 1}})", {"transform_config"}));

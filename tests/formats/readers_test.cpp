@@ -317,7 +317,8 @@ TEST(BadTensors, AreNeverDecodedOtherwise) {
     for (const auto& [member, tensor] : vector.tensors) {
       std::vector<Tensor> variants{Tensor::zeros(DType::kBool, tensor.shape())};
       const bool optional = member == "bias" || member == "g_idx" || member == "weight_g_idx" ||
-                            member == "mcg" || member == "mul1" || member == "weight_scale_2";
+                            member == "mcg" || member == "mul1" || member == "weight_scale_2" ||
+                            member == "pre_quant_scale";
       if (!optional) variants.emplace_back();
       for (size_t axis = 0; axis < tensor.shape().size() && member != "bias"; ++axis) {
         Shape shape = tensor.shape();

@@ -145,12 +145,14 @@ std::vector<FuzzTarget> reader_targets() {
           reader_target("bitsandbytes", {"bitsandbytes/"}),
           reader_target("compressed_tensors", {"compressed-tensors/"}),
           reader_target("exl2", {"exl2/"}),
-          reader_target("exl3", {"exl3-cpu/"}),
+          reader_target("exl3", {"exl3-cpu/", "exl3-half/"}),
           reader_target("fp4", {"fp4/"}),
           reader_target("fp8", {"fp8/"}),
           reader_target("ggml", {"gguf/"}),
           reader_target("gptq", {"gptq/"}),
           reader_target("mlx", {"mlx/"}),
+          reader_target("modelopt", {"modelopt/"}),
+          reader_target("quark", {"quark/"}),
           reader_target("paroquant", {"paroquant/"}),
           reader_target("qqq", {"qqq/"})};
 }

@@ -43,8 +43,8 @@ std::vector<std::string> vectors_in(std::string_view folder) {
 std::vector<std::string> layer_vectors() {
   std::vector<std::string> names;
   for (const char* folder :
-       {"awq", "bitsandbytes", "compressed-tensors", "exl2", "exl3-cpu", "exl3", "fp4", "fp8",
-        "gguf", "gptq", "mlx", "paroquant", "qqq-gpu", "qqq"}) {
+       {"awq", "bitsandbytes", "compressed-tensors", "exl2", "exl3-cpu", "exl3-half", "exl3", "fp4",
+        "fp8", "gguf", "gptq", "mlx", "modelopt", "paroquant", "quark", "qqq-gpu", "qqq"}) {
     std::ranges::copy(vectors_in(folder), std::back_inserter(names));
   }
   return names;

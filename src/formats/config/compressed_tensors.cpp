@@ -10,11 +10,6 @@
 namespace bitkiln {
 namespace {
 
-constexpr std::string_view kPatternPrefix = "re:";
-// A checkpoint does not record classes, so embeddings are known by their usual names.
-constexpr std::string_view kEmbeddings =
-    R"((.*\.)?(embed_(tokens|positions|in)\w*|\w*embeddings?|wte|wpe|shared)$)";
-
 std::string checked_format(const std::string& format) {
   if (is_one_of(format, {"mixed-precision", "dense"})) return {};
   if (!is_one_of(format,
@@ -25,11 +20,7 @@ std::string checked_format(const std::string& format) {
   return format;
 }
 
-void refuse_transforms_and_sparsity(const Json& config) {
-  const Json* transforms = config.find("transform_config");
-  if (transforms != nullptr && !transforms->items.empty()) {
-    fail<FormatError>("a transform_config is not supported: {}", transforms->describe());
-  }
+void refuse_sparsity(const Json& config) {
   // A sparsity_config of the format "dense" only reports that many weights are zero.
   const Json* sparsity = config.find("sparsity_config");
   const std::string format = sparsity == nullptr ? "" : word_at(*sparsity, {"format"}).value_or("");
@@ -73,19 +64,11 @@ Settings settings_of(const Json& group, const Json& weights, Settings settings) 
   return settings;
 }
 
-std::vector<std::string_view> names_at(const Json& object, std::string_view key) {
-  std::vector<std::string_view> names;
-  const Json* list = object.find(key);
-  if (list == nullptr) return names;
-  if (list->is(Json::Kind::kString)) names.emplace_back(list->scalar);
-  for (const Json& item : list->items) names.emplace_back(item.scalar);
-  return names;
-}
-
 }  // namespace
 
 void parse_compressed_tensors(const Json& config, ConfigRules& rules) {
-  refuse_transforms_and_sparsity(config);
+  refuse_sparsity(config);
+  parse_transforms(config, rules);
   rules.otherwise.format = checked_format(word_at(config, {"format"}).value_or(""));
   rules.otherwise.skipped = true;
   const Settings skipped = rules.otherwise;

@@ -15,44 +15,6 @@ bool is_awq_format(std::string_view format) {
   return is_one_of(format, {"gemm", "gemv", "gemv_fast", "llm-awq"});
 }
 
-// The keys that a `dynamic` rule may override.
-void read_layout(const Json& object, Settings& settings) {
-  if (is_one_of(settings.method, {"fp8", "modelopt"})) {
-    read_block_size(object, "weight_block_size", settings);
-    settings.float_label = word_at(object, {"format", "fmt"}).value_or(settings.float_label);
-    if (const auto semantics = word_at(object, {"weight_scale_semantics"})) {
-      settings.inverse_scales = semantics == "inverse";
-    }
-  }
-  // The other methods' tensors tell all; in EXL2 and EXL3, `bits` is a fractional average.
-  if (!is_one_of(settings.method, {"gptq", "awq", "qqq", "paroquant"})) return;
-  settings.bits = bits_at(object, {"bits", "w_bit", "wbits"}).value_or(settings.bits);
-  settings.group_size =
-      group_size_at(object, {"group_size", "q_group_size"}).value_or(settings.group_size);
-  if (const auto symmetric = flag_at(object, {"sym"})) {
-    settings.symmetric = symmetric;
-  } else if (const auto zero_point = flag_at(object, {"zero_point"})) {
-    settings.symmetric = !*zero_point;
-  }
-  if (settings.method == "gptq") {
-    // Static groups are formed before the inputs are reordered, so they stay consecutive.
-    const Json* meta = object.find("meta");
-    for (const Json* holder : {meta, &object}) {
-      if (holder == nullptr) continue;
-      settings.static_groups = flag_at(*holder, {"static_groups"}).value_or(settings.static_groups);
-    }
-    settings.scattered_groups = flag_at(object, {"desc_act"}).value_or(settings.scattered_groups) &&
-                                !settings.static_groups;
-  }
-  if (const auto name = word_at(object, {"pack_dtype"})) {
-    const std::string type = name->starts_with("torch.") ? name->substr(6) : *name;
-    if (!is_one_of(type, {"int8", "int16", "int32", "int64"})) {
-      fail<FormatError>("pack_dtype is \"{}\"; expected int8, int16, int32 or int64", *name);
-    }
-    settings.word_type = dtype_named(type);
-  }
-}
-
 // meta.quantizer is "gptqmodel:2.1.0", or a list with such an entry.
 std::optional<int> gptqmodel_version(const Json& config) {
   const Json* meta = config.find("meta");
@@ -93,13 +55,14 @@ void read_gptq_keys(const Json& config, Settings& settings) {
 
 std::string modelopt_format_of(const std::string& algorithm) {
   if (algorithm.starts_with("fp8")) return "fp8";
-  if (!is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) {
-    fail<FormatError>(
-        "ModelOpt's quant_algo \"{}\" is not supported; expected FP8, NVFP4, W4A16_NVFP4, "
-        "NVFP4_AWQ or a MIXED_PRECISION of them",
-        algorithm);
-  }
-  return "nvfp4";
+  if (algorithm == "mxfp8") return "fp8";
+  if (is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) return "nvfp4";
+  if (is_one_of(algorithm, {"mxfp4", "w4a8_mxfp4_fp8"})) return "mxfp4";
+  if (is_one_of(algorithm, {"w4a16_awq", "w4a8_awq", "w8a16", "w8a8_sq_per_channel"})) return "int";
+  fail<FormatError>(
+      "ModelOpt's quant_algo \"{}\" is not supported; expected FP8, MXFP8, NVFP4, MXFP4, AWQ or "
+      "8-bit integers, or a MIXED_PRECISION of them",
+      algorithm);
 }
 
 // In mixed precision, a module's tensors tell which of the supported algorithms it has.
@@ -109,16 +72,23 @@ void read_modelopt_keys(const Json& config, Settings& settings) {
   const auto read_algorithm = [&](const Json& object) {
     const std::string algorithm = word_at(object, {"quant_algo"}).value_or("");
     if (algorithm == "fp8_pb_wo") settings.block_channels = settings.block_columns = 128;
+    if (algorithm == "mxfp8") {
+      settings.block_channels = 1;
+      settings.block_columns = 32;
+    }
     return modelopt_format_of(algorithm);
   };
   if (word_at(keys, {"quant_algo"}) != "mixed_precision") {
     settings.format = read_algorithm(keys);
+    if (settings.format == "int")
+      settings.group_size = group_size_at(keys, {"group_size"}).value_or(-1);
     return;
   }
   const Json* layers = keys.find("quantized_layers");
   if (layers == nullptr) fail<FormatError>("MIXED_PRECISION needs quantized_layers");
   for (const Json& layer : layers->items) read_algorithm(layer);
   settings.format = "mixed";
+  settings.group_size = -1;
 }
 
 bool names_auto_round(std::string_view method) {
@@ -133,35 +103,13 @@ std::string_view usual_name_of(std::string_view method) {
   return method == "gptqmodel" ? "gptq" : method == "fbgemm_fp8" ? "fp8" : method;
 }
 
-// AutoRound packs its integers as AutoGPTQ or AutoAWQ does.
-std::string method_of_auto_round(const Json& config) {
-  const std::string packing = word_at(config, {"packing_format", "backend"}).value_or("");
-  const std::string type = word_at(config, {"data_type"}).value_or("int");
-  if (!is_one_of(packing, {"auto_round:auto_gptq", "auto_round:auto_awq"}) ||
-      !type.starts_with("int")) {
-    fail<FormatError>(
-        "AutoRound's packing_format \"{}\" with the data_type \"{}\" is not supported; expected "
-        "integers as auto_round:auto_gptq or auto_round:auto_awq",
-        packing, type);
-  }
-  return packing.ends_with("gptq") ? "gptq" : "awq";
-}
-
-// AutoRound's extra_config has the settings of modules that differ, by name or by pattern.
-void read_extra_config(const Json& config, ConfigRules& rules) {
-  const Json* extra = config.find("extra_config");
-  if (extra == nullptr) return;
-  for (const Json& rule : extra->items) {
-    const Json* bits = rule.find("bits");
-    if (bits != nullptr && bits->integer() >= 16) continue;  // its tensors show that it is dense
-    const auto settings = std::make_shared<Settings>(rules.otherwise);
-    read_layout(rule, *settings);
-    if (rule.key.find_first_of("*+?^$()[]{}|\\") == std::string::npos) {
-      rules.names[rule.key] = settings;
-    } else {
-      rules.add_pattern(text(".*?(?:{})", rule.key), settings);
-    }
-  }
+// Quark can label its integers as AWQ's even if they are signed, or in another order.
+void expect_plain_awq(const Json& config) {
+  const std::optional<std::string> packing = word_at(config, {"pack_method"});
+  if (!packing || (packing == "reorder" && flag_at(config, {"zero_point"}) != false)) return;
+  fail<FormatError>(
+      "Quark's AWQ is supported only with zero points and the pack_method reorder; export it with "
+      "the custom_mode quark");
 }
 
 void refuse_other_layouts(const Json& config, std::string_view method, std::string_view format) {
@@ -184,10 +132,6 @@ Settings identify(const Json& config, std::string_view source) {
   refuse_other_layouts(config, method, format);
   if (method.empty() && config.find("load_in_4bit") != nullptr) method = "bitsandbytes";
   settings.names_method = !method.empty();
-  if (is_auto_round(config)) {
-    method = method_of_auto_round(config);
-    format.clear();
-  }
   if (word_at(config, {"backend"}) == "llm-awq") {
     method = "awq";
     format = "llm-awq";
@@ -202,6 +146,7 @@ Settings identify(const Json& config, std::string_view source) {
     read_gptq_keys(config, settings);
   } else if (method == "awq") {
     settings.format = is_awq_format(format) ? format : "gemm";
+    expect_plain_awq(config);
   } else if (method == "modelopt") {
     read_modelopt_keys(config, settings);
   } else if (!has_a_reader(method)) {
@@ -252,6 +197,43 @@ bool is_planar(const ConfigRules& rules) {
 
 }  // namespace
 
+void read_layout(const Json& object, Settings& settings) {
+  if (is_one_of(settings.method, {"fp8", "modelopt"})) {
+    read_block_size(object, "weight_block_size", settings);
+    settings.float_label = word_at(object, {"format", "fmt"}).value_or(settings.float_label);
+    if (const auto semantics = word_at(object, {"weight_scale_semantics"})) {
+      settings.inverse_scales = semantics == "inverse";
+    }
+  }
+  // The other methods' tensors tell all; in EXL2 and EXL3, `bits` is a fractional average.
+  if (!is_one_of(settings.method, {"gptq", "awq", "qqq", "paroquant"})) return;
+  settings.bits = bits_at(object, {"bits", "w_bit", "wbits"}).value_or(settings.bits);
+  settings.group_size =
+      group_size_at(object, {"group_size", "q_group_size"}).value_or(settings.group_size);
+  if (const auto symmetric = flag_at(object, {"sym"})) {
+    settings.symmetric = symmetric;
+  } else if (const auto zero_point = flag_at(object, {"zero_point"})) {
+    settings.symmetric = !*zero_point;
+  }
+  if (settings.method == "gptq") {
+    // Static groups are formed before the inputs are reordered, so they stay consecutive.
+    const Json* meta = object.find("meta");
+    for (const Json* holder : {meta, &object}) {
+      if (holder == nullptr) continue;
+      settings.static_groups = flag_at(*holder, {"static_groups"}).value_or(settings.static_groups);
+    }
+    settings.scattered_groups = flag_at(object, {"desc_act"}).value_or(settings.scattered_groups) &&
+                                !settings.static_groups;
+  }
+  if (const auto name = word_at(object, {"pack_dtype"})) {
+    const std::string type = name->starts_with("torch.") ? name->substr(6) : *name;
+    if (!is_one_of(type, {"int8", "int16", "int32", "int64"})) {
+      fail<FormatError>("pack_dtype is \"{}\"; expected int8, int16, int32 or int64", *name);
+    }
+    settings.word_type = dtype_named(type);
+  }
+}
+
 bool is_known_method(std::string_view name) {
   return names_auto_round(name) || has_a_reader(usual_name_of(name));
 }
@@ -264,14 +246,15 @@ Config Config::parse(std::string_view json, std::string_view source) {
   const Json object = parse_json_object(json, source);
   const auto rules = std::make_shared<ConfigRules>();
   try {
-    rules->otherwise = identify(object, source);
-    if (rules->otherwise.method == "compressed-tensors") {
+    if (!is_auto_round(object)) rules->otherwise = identify(object, source);
+    if (is_auto_round(object)) {
+      parse_auto_round(object, *rules);
+    } else if (rules->otherwise.method == "compressed-tensors") {
       parse_compressed_tensors(object, *rules);
     } else if (rules->otherwise.method == "mlx") {
       parse_mlx(object, *rules);
-    } else if (is_auto_round(object)) {
-      read_layout(object, rules->otherwise);
-      read_extra_config(object, *rules);
+    } else if (rules->otherwise.method == "quark") {
+      parse_quark(object, *rules);
     } else {
       read_layout(object, rules->otherwise);
       read_dynamic(object, *rules);
@@ -291,7 +274,25 @@ Settings Config::settings(std::string_view module) const {
   Settings settings = rules_->settings_of(module);
   if (rules_->planar) settings.format = "gptq_p";
   settings.rotated = settings.rotated && module.ends_with("mlp.down_proj");
+  settings.transforms = transforms_of(module, true);
   return settings;
+}
+
+bool Config::has_transforms() const { return !rules_->transform_tensors.empty(); }
+
+std::vector<OnlineTransform> Config::transforms_of(std::string_view module, bool is_linear) const {
+  std::vector<OnlineTransform> transforms;
+  for (const auto& rule : rules_->transforms) {
+    if (rule->targets.contains(module, is_linear) && !rule->ignored.contains(module, is_linear)) {
+      transforms.push_back(rule->transform);
+    }
+  }
+  return transforms;
+}
+
+bool Config::is_transform_tensor(std::string_view name) const {
+  return std::ranges::any_of(rules_->transform_tensors,
+                             [&](const std::string& end) { return name.ends_with(end); });
 }
 
 }  // namespace bitkiln

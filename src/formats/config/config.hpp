@@ -5,12 +5,26 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/dtype.hpp"
 
 namespace bitkiln {
 
 constexpr int64_t kMaxConfigBytes = 16'000'000;
+
+// A Hadamard transform that compressed-tensors applies to a layer's input or output as it runs.
+struct OnlineTransform {
+  std::string scheme;
+  bool is_on_output = false;
+  bool is_inverse = false;
+  bool is_random = false;  // or learned, so that only the stored matrix tells what it is
+  int64_t block = -1;      // -1 for the whole row
+
+  std::string matrix_name() const {
+    return scheme + (is_on_output ? "_output" : "_input") + ".weight";
+  }
+};
 
 // What a quantization config says about one module. Names are in lower case.
 struct Settings {
@@ -39,9 +53,11 @@ struct Settings {
   bool inverse_scales = false;  // FP8: weight_scale_inv divides
   std::string float_label;      // FP8: what the config calls the weight's type
 
-  // compressed-tensors.
+  // compressed-tensors and Quark.
   std::string strategy;
   bool float_codes = false;
+  bool has_awq_order = false;  // of the nibbles in a word
+  std::vector<OnlineTransform> transforms;
 };
 
 struct ConfigRules;
@@ -55,6 +71,11 @@ class Config {
 
   const std::string& method() const;
   Settings settings(std::string_view module) const;
+
+  bool has_transforms() const;
+  std::vector<OnlineTransform> transforms_of(std::string_view module, bool is_linear) const;
+  // Whether a tensor of this full name is the matrix of one.
+  bool is_transform_tensor(std::string_view name) const;
 
  private:
   std::shared_ptr<const ConfigRules> rules_;

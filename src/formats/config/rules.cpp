@@ -114,6 +114,15 @@ std::optional<int64_t> group_size_at(const Json& object, Keys keys) {
   return size;
 }
 
+std::vector<std::string_view> names_at(const Json& object, std::string_view key) {
+  std::vector<std::string_view> names;
+  const Json* list = object.find(key);
+  if (list == nullptr) return names;
+  if (list->is(Json::Kind::kString)) names.emplace_back(list->scalar);
+  for (const Json& item : list->items) names.emplace_back(item.scalar);
+  return names;
+}
+
 void read_block_size(const Json& object, std::string_view key, Settings& settings) {
   const Json* value = object.find(key);
   if (value == nullptr) return;

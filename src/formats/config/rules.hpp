@@ -20,6 +20,8 @@
 // What every dialect of config is parsed into, and the ways to take values from one.
 namespace bitkiln {
 
+struct TransformRule;
+
 // A module takes the settings of the first of these that has it, in the order of the fields.
 struct ConfigRules {
   using Shared = std::shared_ptr<const Settings>;
@@ -31,6 +33,9 @@ struct ConfigRules {
   Settings otherwise;
 
   bool planar = false;  // every module is gptq_p
+
+  std::vector<std::shared_ptr<const TransformRule>> transforms;
+  std::vector<std::string> transform_tensors;  // how their names end
 
   // Null settings leave the matching modules unquantized.
   void add_pattern(std::string_view source, const Shared& settings);
@@ -48,8 +53,34 @@ struct ConfigRules {
   mutable int64_t steps_ = 0;
 };
 
+struct ModuleSet {
+  ConfigRules named;  // any other module is skipped
+  bool has_every_linear = false;
+
+  bool contains(std::string_view module, bool is_linear) const {
+    return (is_linear && has_every_linear) || !named.settings_of(module).skipped;
+  }
+};
+
+struct TransformRule {
+  OnlineTransform transform;
+  ModuleSet targets;
+  ModuleSet ignored;
+};
+
 // Fills in the rules from config_groups and ignore. `rules.otherwise` has the method.
 void parse_compressed_tensors(const Json& config, ConfigRules& rules);
+void parse_transforms(const Json& config, ConfigRules& rules);
+constexpr std::string_view kPatternPrefix = "re:";
+// A checkpoint does not record classes, so embeddings are known by their usual names.
+constexpr std::string_view kEmbeddings =
+    R"((.*\.)?(embed_(tokens|positions|in)\w*|\w*embeddings?|wte|wpe|shared)$)";
+
+void parse_quark(const Json& config, ConfigRules& rules);
+// This one also finds the method, which is that of the tool whose layout AutoRound used.
+void parse_auto_round(const Json& config, ConfigRules& rules);
+// The keys that a rule for some modules may override.
+void read_layout(const Json& object, Settings& settings);
 
 // The same from MLX's settings, which have a key for each module that differs.
 void parse_mlx(const Json& config, ConfigRules& rules);
@@ -61,6 +92,7 @@ std::optional<std::string> word_at(const Json& object, Keys keys);  // in lower 
 std::optional<bool> flag_at(const Json& object, Keys keys);
 std::optional<int> bits_at(const Json& object, Keys keys);
 std::optional<int64_t> group_size_at(const Json& object, Keys keys);
+std::vector<std::string_view> names_at(const Json& object, std::string_view key);  // one, or a list
 void read_block_size(const Json& object, std::string_view key, Settings& settings);
 
 // A pattern that matches this text.

@@ -33,7 +33,7 @@ bool has_spare_axes(const Module& module) {
 }
 
 bool has_blocks(const Module& module) {
-  if (has_spare_axes(module)) return true;
+  if (has_spare_axes(module) || module.settings.block_channels == 1) return true;
   const Tensor& scale = module.outline(scale_name(module));
   const Shape one_to_a_row{module.outline("weight").dim(0), 1};
   return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1 &&

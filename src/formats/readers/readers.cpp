@@ -19,6 +19,9 @@ extern const Reader kExl2Reader;
 extern const Reader kExl3Reader;
 extern const Reader kQqqReader;
 extern const Reader kFp8Reader;
+extern const Reader kE8m0Reader;
+extern const Reader kModelOptIntegerReader;
+extern const Reader kQuarkIntegerReader;
 extern const Reader kNvfp4Reader;
 extern const Reader kMxfp4Reader;
 extern const Reader kGgmlReader;
@@ -41,6 +44,22 @@ bool has_four_bit_floats(const Module& module) {
   return has_type(module.outline("weight"), kFloat4Types);
 }
 
+bool has_e8m0_weight(const Module& module) {
+  return module.outline("weight").dtype() == DType::kE8M0;
+}
+
+// In ModelOpt's mixed precision, a module's tensors tell.
+std::string_view format_of(const Module& module) {
+  if (module.settings.format != "mixed") return module.settings.format;
+  if (!has_four_bit_floats(module)) return "fp8";
+  const Tensor& scale = module.outline("weight_scale");
+  return has_type(scale, kFloatTypes) ? "int" : has_type(scale, kExponentTypes) ? "mxfp4" : "nvfp4";
+}
+
+bool is_fp8(const Module& module) { return format_of(module) == "fp8"; }
+bool is_mxfp4(const Module& module) { return format_of(module) == "mxfp4"; }
+bool is_nvfp4(const Module& module) { return format_of(module) == "nvfp4"; }
+
 // A module goes to the first row of its method that applies.
 constexpr std::array kRows{
     Row{"gptq", &kGptqReader, {"qweight", "qzeros"}},
@@ -54,16 +73,16 @@ constexpr std::array kRows{
     Row{"paroquant", &kParoQuantReader},
     // DeepSeek's FP8 checkpoints have their experts in MXFP4.
     Row{"fp8", &kMxfp4Reader, {}, has_four_bit_floats},
+    Row{"fp8", &kE8m0Reader, {}, has_e8m0_weight},
     Row{"fp8", &kFp8Reader, {"weight_scale", "weight_scale_inv"}},
-    Row{"modelopt",
-        &kNvfp4Reader,
-        {},
-        [](const Module& m) { return m.settings.format == "nvfp4"; }},
-    Row{"modelopt",
-        &kNvfp4Reader,
-        {},
-        [](const Module& m) { return m.settings.format == "mixed" && has_four_bit_floats(m); }},
-    Row{"modelopt", &kFp8Reader},
+    Row{"modelopt", &kFp8Reader, {}, is_fp8},
+    Row{"modelopt", &kMxfp4Reader, {}, is_mxfp4},
+    Row{"modelopt", &kNvfp4Reader, {}, is_nvfp4},
+    Row{"modelopt", &kModelOptIntegerReader},
+    Row{"quark", &kFp8Reader, {}, is_fp8},
+    Row{"quark", &kMxfp4Reader, {}, is_mxfp4},
+    Row{"quark", &kNvfp4Reader, {}, is_nvfp4},
+    Row{"quark", &kQuarkIntegerReader},
     Row{"mxfp4", &kMxfp4Reader, {"weight_blocks", "weight_scales"}},
     Row{"gguf", &kGgmlReader, {"ggml_blocks", "ggml_type"}},
     Row{"mlx", &kMlxReader},

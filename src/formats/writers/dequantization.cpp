@@ -189,7 +189,7 @@ Conversion plan_dequantization(const Checkpoint& quantized, std::optional<DType>
     for (std::string& name : quantized.tensor_names(module)) converted.insert(std::move(name));
   }
   for (const auto& [name, tensor] : quantized.tensors()) {
-    if (converted.contains(name)) continue;
+    if (converted.contains(name) || quantized.is_transform_tensor(name)) continue;
     plan.copy(name, tensor);
   }
   if (plan.model_config) {

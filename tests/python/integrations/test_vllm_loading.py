@@ -14,6 +14,7 @@ import transformers
 
 import bitkiln
 from gguf_families import FAMILIES
+from labelled import quark_config, quark_int4, write_transformed
 from layers import gptq, relative_error
 from models import load_dense, read_tensors, rewrite, write_dense, write_pair
 from other_writers import bitsandbytes, write_mlx
@@ -47,6 +48,7 @@ MODELS = {
     "fp8": lambda root: write(root, "llama", "fp8"),
     "modelopt": lambda root: write(root, "llama", "modelopt"),
     "exl3": lambda root: write(root, "llama", "exl3"),
+    "quark": lambda root: write_pair(root, "qwen3_moe", lambda _, k, n: quark_int4(k, n), **WIDE),
     "partly quantized": lambda root: write(root, "qwen2", "dense k"),
     "head": lambda root: with_quantized(write(root, "phi3", "gptq"), "lm_head"),
     "experts": lambda root: write(root, "qwen3_moe", "awq"),
@@ -480,3 +482,18 @@ def test_gpt_oss_experts_compute_what_transformers_does(tmp_path, loaded, enable
     ids = torch.rand(5, 4).argsort()[:, :2].contiguous()
     expected = load_dense(twin).model.layers[0].mlp.experts(x, ids, weights)
     assert relative_error(layer.forward_modular(x, weights, ids.int()), expected) <= 2e-3
+
+
+def test_online_transforms_load_and_vllm_does_not_see_their_matrices(tmp_path, loaded, twin_of):
+    pair = write_transformed(tmp_path, **WIDE)
+    expected = twin_of(pair)
+    assert_same_layers(packed_weights(loaded(pair[0])[0]), expected)
+
+
+def test_what_quark_declares_of_activations(store):
+    from bitkiln.integrations.vllm._options import declared_activations
+
+    layers = {"*attn*": {"input_tensors": {"dtype": "int8"}}, "*down*": {"input_tensors": None}}
+    config = quark_config({"input_tensors": {"dtype": "fp8_e4m3"}}, layer_quant_config=layers)
+    modules = ("self_attn.q_proj", "mlp.down_proj", "mlp.up_proj")
+    assert [declared_activations(config, name) for name in modules] == ["int8", "exact", "fp8"]

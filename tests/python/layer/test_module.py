@@ -159,7 +159,7 @@ def test_halves_of_act_order_tensors_with_the_whole_tables(device):
 def test_shards_of_every_format_make_the_whole(name, dim):
     layer = layer_vector(name).stored.layer()
     size = layer.weight.shape[dim]
-    has_blocks = name.startswith(("exl3", "paroquant"))
+    has_blocks = name.startswith(("exl3", "paroquant", "compressed-tensors/hadamard"))
     cuts = sorted({0, 128 if has_blocks else int(torch.randint(1, size, ())), size})
     shards = [layer.shard(dim, a, b).dequantize() for a, b in itertools.pairwise(cuts) if b <= size]
     torch.testing.assert_close(torch.cat(shards, dim), layer.dequantize(), rtol=0, atol=0)

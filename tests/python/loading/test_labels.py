@@ -5,7 +5,18 @@ import torch
 
 import bitkiln
 from bitkiln._commands import main
-from layers import E2M1, Stored, activations, assert_matches, awq, exl3, fp8, gptq
+from labelled import quark_config, quark_int4, quark_scheme
+from layers import (
+    E2M1,
+    Stored,
+    activations,
+    assert_matches,
+    awq,
+    exl3,
+    fp8,
+    gptq,
+    layer_vector,
+)
 from models import (
     assert_same_logits,
     load_dense,
@@ -50,7 +61,14 @@ def modelopt(algorithm, **others):
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False}
 EXTRA = {"model.layers.0.mlp.down_proj": {"bits": 8}, r".*\.o_proj": {"group_size": 32}}
 LAYERS = {"model.layers.0.mlp.up_proj": {"quant_algo": "NVFP4"}, "other": {"quant_algo": "FP8"}}
+QUARK_LAYERS = {"*.[!1].self_attn.?_proj": quark_scheme("fp8_e4m3", "per_channel")}
+QUARK_INT4 = quark_scheme("int4", "per_group", group_size=32)
 LABELS = {
+    "quark": (
+        lambda name, k, n: (fp8_rows if "0.self_attn" in name else quark_int4)(k, n),
+        quark_config(QUARK_INT4, layer_quant_config=QUARK_LAYERS, exclude=["lm_*"]),
+    ),
+    "EXL3 at half bits": (lambda name, k, n: exl3(k, n, 2.5) if n % 128 == 0 else None, None),
     "bitsandbytes": (lambda name, k, n: bitsandbytes(k, n), None),
     "bitsandbytes for FSDP": (lambda name, k, n: bitsandbytes(k, n, torch.bfloat16), None),
     "auto-round as GPTQ": (
@@ -87,11 +105,19 @@ def test_a_model_gives_its_twins_logits_and_is_saved_as_it_was(tmp_path, label):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (AUTO_ROUND | {"packing_format": "auto_round"}, 'packing_format "auto_round"'),
+        (AUTO_ROUND | {"packing_format": "auto_round:fp8"}, 'packing_format "auto_round:fp8"'),
+        (AUTO_ROUND | {"packing_format": "auto_round", "rotation_config": {"a": 1}}, "rotation"),
         (AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "data_type": "mx_fp"}, "mx_fp"),
         (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "INT8_SQ"}}), "int8_sq"),
         ({"quant_method": "mlx", "mode": "ternary"}, "ternary"),
-        ({"quant_method": "quark"}, "quark"),
+        ({"quant_method": "quark"}, "pack_method"),
+        (quark_config(quark_scheme("fp6_e3m2", "per_group")), "fp6_e3m2"),
+        (quark_config(quark_scheme("int4", "per_channel", ch_axis=1)), "ch_axis"),
+        (quark_config(quark_scheme("int4", "per_tensor", zero_point_type="float32")), "float32"),
+        (quark_config({"weight": [QUARK_INT4["weight"]] * 2}), "rounded 2 times"),
+        (quark_config(QUARK_INT4 | {"bias": QUARK_INT4["weight"]}), "biases"),
+        (quark_config(QUARK_INT4, export={"weight_format": "fake_quantized"}), "fake_quantized"),
+        ({"quant_method": "awq", "pack_method": "reorder", "zero_point": False}, "Quark's AWQ"),
     ],
 )
 def test_other_labels_are_refused_by_name(config, message):
@@ -99,11 +125,54 @@ def test_other_labels_are_refused_by_name(config, message):
         bitkiln.Linear.from_tensors(gptq().tensors, config)
 
 
-def test_exl3_at_half_bits_is_refused_by_name():
-    stored = exl3(bits=4)
-    stored.tensors["trellis"] = stored.tensors["trellis"][..., :56].contiguous()
-    with pytest.raises(bitkiln.FormatError, match=r"3\.5 bits; half bits"):
+@pytest.mark.parametrize(("bits", "message"), [(3.5, "only the codebook mul1"), (4.5, "or 3.5")])
+def test_half_bits_that_exl3_does_not_have_are_refused(bits, message):
+    stored = exl3(bits=5)
+    stored.tensors["trellis"] = stored.tensors["trellis"][..., : int(16 * bits)].contiguous()
+    with pytest.raises(bitkiln.FormatError, match=message):
         stored.layer()
+
+
+@pytest.mark.parametrize("rows", [1, 16, 300])
+@pytest.mark.parametrize("bits", [1.5, 2.5, 3.5])
+def test_half_bits_multiply(device, bits, rows):
+    stored = exl3(1024, 384, bits)
+    x = activations(rows, 1024, device=device)
+    assert_matches(stored.layer(device)(x), stored.expected(x))
+
+
+def test_e8m0_weights_keep_the_32_largest_powers_of_a_row(device):
+    codes = torch.stack([top - torch.arange(64) for top in (90, 130, 200)]).byte()
+    codes = torch.cat([codes, torch.zeros_like(codes[:1])])
+    scales = torch.tensor([2.0**37, 0.125, 2.0**-73, 1])
+    tensors = {"weight": codes.view(torch.float8_e8m0fnu), "weight_scale": scales}
+    weight = torch.zeros(4, 64)
+    weight[:3, :32] = 0.5 ** torch.arange(32)
+    stored = Stored(tensors, {"quant_method": "fp8"}, weight)
+    assert torch.equal(stored.layer().dequantize(), weight)
+    x = activations(3, 64, device=device)
+    assert_matches(stored.layer(device)(x), stored.expected(x))
+    codes[1, 7] = 255
+    with pytest.raises(bitkiln.FormatError, match="output 1 hold a NaN"):
+        stored.layer()
+
+
+@pytest.mark.parametrize("name", ["quark/int4_group", "quark/uint2_group", "modelopt/int4_awq"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_shard_is_read_from_its_part_of_the_codes(tmp_path, name, dim):
+    stored = layer_vector(name).stored
+    axis = 1 - dim if "quark" in name else dim
+    tensors = {
+        f"layer.{leaf}": torch.cat([tensor.roll(i, -1) for i in range(9)], axis % tensor.ndim)
+        if tensor.ndim == 2 or dim == 1
+        else tensor
+        for leaf, tensor in stored.tensors.items()
+    }
+    (tmp_path / "config.json").write_text("{}")
+    rewrite(tmp_path, tensors, quantization_config=stored.config)
+    checkpoint = bitkiln.Checkpoint(tmp_path)
+    part = checkpoint._read("layer", cut=(dim, 160, 224)).dequantize(torch.float32)
+    assert torch.equal(part, checkpoint.linear("layer").dequantize().narrow(dim, 160, 64))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -101,11 +101,14 @@ def fp8(k=256, n=128, block=128):
 
 def exl3(k=256, n=128, bits=3):
     """Its weight is bitkiln's own, which the golden vectors vouch for."""
+    tiles = k // 16, n // 16, int(16 * bits)
     tensors = {
-        "trellis": torch.randint(-(2**15), 2**15, (k // 16, n // 16, 16 * bits), dtype=torch.int16),
+        "trellis": torch.randint(-(2**15), 2**15, tiles, dtype=torch.int16),
         "suh": (torch.randn(k).sign() / k**0.5).half(),
         "svh": torch.randn(n).sign().half(),
     }
+    if bits % 1:
+        tensors["mul1"] = torch.tensor(0x83DCD12D - 2**32, dtype=torch.int32)
     config = {"quant_method": "exl3"}
     return Stored(tensors, config, bitkiln.Linear.from_tensors(tensors, config).dequantize())
 

@@ -33,7 +33,9 @@ class Contents:
         self._modules, self._stored = set(checkpoint.modules), set(checkpoint._tensor_names())
         self.cache_scales = stored_scales(checkpoint)
         self.unit_of: dict[str, Unit] = {}
-        self.activation_scales: set[str] = set()
+        self.withheld = set(
+            checkpoint._transform_tensors()
+        )  # from vLLM, as activations' scales are
         # An update may come after the files have gone.
         if checkpoint._gguf_file:
             self._model_config = json.dumps(checkpoint._gguf_model_config()).encode()
@@ -108,7 +110,7 @@ class Contents:
                 continue
             # Only the last word is asked about: a draft model does use its speculative layers.
             if self.checkpoint._may_stay_unused(name.rpartition(".")[2]) and name not in needed:
-                self.activation_scales.add(name)
+                self.withheld.add(name)
             else:
                 unit.names.add(name)
                 self.unit_of[name] = unit

@@ -113,7 +113,7 @@ class Loading:
                     yield from self._stand_ins(unit, opener, taken)
             elif match := contents.cache_scales.get(name):
                 self._ledger.note(name, self._cache_scales.load(match, tensor))
-            elif name not in contents.activation_scales:
+            elif name not in contents.withheld:
                 if self._is_update:
                     contents.check_is_no_new_member(name)
                 else:

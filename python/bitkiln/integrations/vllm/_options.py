@@ -1,6 +1,7 @@
 """The options of a layer: what the checkpoint declares, and what vLLM was asked for."""
 
 import dataclasses
+import fnmatch
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ def declared_activations(config: dict[str, Any], module: str) -> str:
     if method.startswith("modelopt"):
         algorithm = str(config.get("quant_algo")).upper()
         return "fp8" if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN") else "exact"
+    if method == "quark":
+        return _declared_by_quark(config, module)
     by_target = {
         target: group.get("input_activations")
         for group in (config.get("config_groups") or {}).values()
@@ -80,6 +83,16 @@ def declared_activations(config: dict[str, Any], module: str) -> str:
     if not declared or declared.get("num_bits") != 8:
         return "exact"
     return "fp8" if declared.get("type") == "float" else "int8"
+
+
+def _declared_by_quark(config: dict[str, Any], module: str) -> str:
+    by_name = config.get("layer_quant_config") or {}
+    layers = [layer for pattern, layer in by_name.items() if fnmatch.fnmatchcase(module, pattern)]
+    layers += [(config.get("layer_type_quant_config") or {}).get("Linear")]
+    layer = next(filter(None, layers), config.get("global_quant_config") or {})
+    inputs = layer.get("input_tensors")
+    kind = inputs.get("dtype") if isinstance(inputs, dict) else None
+    return "fp8" if kind == "fp8_e4m3" else "int8" if kind == "int8" else "exact"
 
 
 class _Linear:

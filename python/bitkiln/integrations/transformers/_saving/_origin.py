@@ -58,6 +58,7 @@ class Origin:
     bundles: tuple[Bundle, ...] = ()
     unused: tuple[str, ...] = ()  # stored tensors that the model has no place for
     has_unused_layers: bool = False  # some of those are quantized
+    transform_tensors: frozenset[str] = frozenset()  # those that only quantized layers need
     held: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # the smallest of them
 
     # From a key of the model to its stored name. A packed layer goes by the key of its `weight`.

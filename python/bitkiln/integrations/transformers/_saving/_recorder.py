@@ -93,6 +93,7 @@ class Recorder:
             bundles=tuple(self._bundles({piece.layer for piece in pieces})),
             unused=tuple(unused),
             has_unused_layers=self._has_layers(set(unused)),
+            transform_tensors=frozenset(checkpoint._transform_tensors()),
             held={name: checkpoint._tensor(name) for name in _smallest(unused, outlines)},
             names=self._names({piece.layer for piece in pieces}),
             pieces=tuple(pieces),

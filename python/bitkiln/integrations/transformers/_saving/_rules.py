@@ -81,7 +81,9 @@ class _Dynamic(Rules):
         self._dynamic: dict[str, Any] = dynamic if isinstance(dynamic, dict) else {}
         lists = {"modelopt": ("ignore", "exclude_modules"), "fp8": ("ignored_layers",)}
         self._lists = [key for key in lists.get(method, ()) if key in config]
-        if not self._is_gptq and method != "modelopt":
+        if method == "quark":
+            self._lists.append("exclude")
+        elif not self._is_gptq and method != "modelopt":
             self._lists.append("modules_to_not_convert")
         self._excluded = {name for key in self._lists for name in _listed(config.get(key))}
         rules = [self._config, *(rule for rule in self._dynamic.values() if isinstance(rule, dict))]
@@ -104,7 +106,8 @@ class _Dynamic(Rules):
 
     def candidates(self, module: str, scheme: Rule | None) -> list[Rule]:
         # A new weight has no calibrated scale for its input, which these configs promise.
-        if self._method == "modelopt" or self._config.get("activation_scheme") == "static":
+        is_static = self._config.get("activation_scheme") == "static"
+        if self._method in ("modelopt", "quark") or is_static:
             return []
         rule = self.rule_for(module) or {}
         if not self._is_gptq or scheme is None:
@@ -203,6 +206,7 @@ class _Groups(Rules):
             for name in _listed(config.get("ignore"))
             if name not in self._changes
         ] + [name for name, rule in self._changes.items() if rule is None]
+        self._exempt_from_transforms(config)
         groups = config["config_groups"] = config.get("config_groups") or {}
         for group in groups.values():
             group["targets"] = [t for t in _listed(group["targets"]) if t not in self._changes]
@@ -220,6 +224,14 @@ class _Groups(Rules):
             config["format"] = "mixed-precision"
             for group, format in zip(groups.values(), formats, strict=True):
                 group["format"] = format
+
+    def _exempt_from_transforms(self, config: dict[str, Any]) -> None:
+        """A layer that is saved dense has its transforms in its weight."""
+        now_dense = [name for name, rule in self._changes.items() if rule is None]
+        schemes = (config.get("transform_config") or {}).get("config_groups") or {}
+        for place in (place for scheme in schemes.values() for place in scheme.get("apply") or ()):
+            if place.get("location") in ("input", "output"):
+                place["ignore"] = [*_listed(place.get("ignore")), *now_dense]
 
 
 def _without_targets(group: Mapping[str, Any]) -> Rule:

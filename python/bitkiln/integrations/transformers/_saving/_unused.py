@@ -42,6 +42,8 @@ def plan_unused(plan: Plan, keys: Iterable[str]) -> None:
         return [place + name.removeprefix(parent) for place in places]
 
     for name in origin.unused:
+        if name in origin.transform_tensors and not plan.quantized:
+            continue
         for saved in filter(None, map(names.within_part, places_of(name))):
             if saved in plan.tensors:  # the model has since been given a tensor of this name
                 continue
