@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from test_saving import as_bytes
 from torch import nn
 
 import bitkiln
 import families
 from layers import awq, relative_error
 from models import read_tensors, rewrite, write_pair
+from saved_models import as_bytes
 from shrinking import logits_of, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no packed layer can stand for")
