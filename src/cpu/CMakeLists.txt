@@ -5,7 +5,6 @@ function(bitkiln_cpu_kernels isa)
   cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
   list(TRANSFORM ARG_SOURCES PREPEND simd/)
   add_library(bitkiln_cpu_${isa} OBJECT ${ARG_SOURCES})
-  set_target_properties(bitkiln_cpu_${isa} PROPERTIES UNITY_BUILD OFF)  # each file is long enough
   target_link_libraries(bitkiln_cpu_${isa} PRIVATE bitkiln_backend)
   target_compile_definitions(bitkiln_cpu_${isa} PRIVATE BITKILN_ISA=${isa})
   # The kernels rely on unrolling and on constants, so they are optimised in every kind of build.
@@ -13,6 +12,10 @@ function(bitkiln_cpu_kernels isa)
   target_sources(bitkiln_cpu PRIVATE $<TARGET_OBJECTS:bitkiln_cpu_${isa}>)
   set_property(TARGET bitkiln_cpu APPEND PROPERTY BITKILN_ISAS ${isa})
 endfunction()
+
+# Each engine takes long enough alone.
+file(GLOB engines CONFIGURE_DEPENDS simd/*_engine.cpp)
+set_source_files_properties(${engines} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp step_elements.cpp
                step_products.cpp trellis_row.cpp)

@@ -198,6 +198,57 @@ TEST_P(Integers, EveryEntryOfARowSurvivesExactly) {
   }
 }
 
+// Weights of zero, but that each channel picks out one entry of a row: n · stride for channel n.
+Weight picking_weight(const IntegerWeightSpec& spec, int64_t stride) {
+  Weight weight = random_weight(spec);
+  auto* words = weight.codes.words.mutable_data<uint32_t>();
+  std::fill_n(words, weight.codes.words.size(), 0);
+  for (int64_t n = 0; n < spec.out_features; ++n, words += weight.codes.row_words()) {
+    for (int64_t k = 0; k < spec.in_features; ++k) {
+      const int64_t top = (k + 1) * spec.bits - 1;
+      words[top / 32] |= 1U << top % 32;
+    }
+    const int64_t lowest = n * stride * spec.bits;
+    words[lowest / 32] |= 1U << lowest % 32;
+  }
+  return weight;
+}
+
+// One row's lowest limb is left out where it is zero, unless that is seldom so.
+TEST_P(Integers, TheSmallestEntriesOfOneRowCountWhetherFewOrMany) {
+  constexpr int64_t kColumns = 2432;
+  constexpr int64_t kStride = 25;
+  for (int bits = 2; bits <= 6; ++bits) {
+    for (const int group_size : {16, 32, 64, 128}) {
+      const Weight weight =
+          picking_weight({kColumns, kColumns / kStride, bits, group_size}, kStride);
+      const CpuLayer layer = pack(weight);
+      for (const int64_t period : {kStride, int64_t{5}}) {
+        Tensor x = filled(DType::kBF16, {1, kColumns}, 1.5F);
+        for (int64_t i = 0; i < kColumns; i += period) {
+          store_float(x.dtype(), x.mutable_data(), i, static_cast<float>(i % 199 - 99) * 0x1p-20F);
+        }
+        store_float(x.dtype(), x.mutable_data(), 641, 1e-20F);  // which no limb of its span holds
+        EXPECT_LE(relative_error(layer(x), reference_multiply(weight, x, own_threads())),
+                  tolerance(x.dtype()))
+            << bits << " bits in groups of " << group_size << ", every " << period;
+      }
+    }
+  }
+}
+
+TEST_P(Integers, TheLargestCodesMeetTheLargestLimbs) {
+  for (int bits = 2; bits <= 8; ++bits) {
+    Weight weight = random_weight({256, 16, bits, 128});
+    std::fill_n(weight.codes.words.mutable_data<uint32_t>(), weight.codes.words.size(), ~0U);
+    for (const float entry : {-1.96875F, 1.96875F, 1 + 0x1p-7F}) {
+      const Tensor x = filled(DType::kBF16, {1, 256}, entry);
+      EXPECT_LE(relative_error(pack(weight)(x), reference_multiply(weight, x, own_threads())),
+                tolerance(DType::kBF16));
+    }
+  }
+}
+
 TEST_P(Integers, NanAndInfinityStayInTheirRow) {
   const Weight weight = random_weight({200, 70, 4, 64, false, true});
   using Limits = std::numeric_limits<float>;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/arithmetic.hpp"
+#include "cpu/linear/fine_quads.hpp"
 #include "cpu/linear/stages.hpp"
 
 namespace bitkiln::cpu {
@@ -76,7 +77,7 @@ class SpanMultiplier {
   SpanMultiplier(const Batch& batch, const Plan::Operands& operands, int64_t rows)
       : layout_(batch.layer.layout),
         method_(*operands.method),
-        widen_tables_(batch.layer.kernels.rows->widen_tables),
+        widen_units_(batch.layer.kernels.rows->widen_units),
         add_offsets_(batch.layer.kernels.rows->add_offsets),
         matrix_(batch.call.packed + batch.layer.blueprint.matrix_offset),
         unit_factors_(batch.layer.blueprint.unit_factors.in(batch.call.packed)),
@@ -115,7 +116,7 @@ class SpanMultiplier {
     if (layout_.format().has_zero_points) {
       tables_.zero_points = matrix_ + layout_.zero_points_at(panel, span.first_unit);
     }
-    widen_tables_(tables_, scales_.data(), offsets_.data());
+    widen_units_(tables_, 0, span.units, scales_.data(), offsets_.data());
 
     product_.codes = matrix_ + layout_.codes_at(panel, span.first_word);
     product_.slots = span.slots;
@@ -135,7 +136,9 @@ class SpanMultiplier {
     const Segment& segment = format.segments[index];
     const SpanKernel& kernel = method_.kernels[index];
     segment_ = index;
-    multiply_ = kernel.multiply;
+    const bool has_many_rows = product_.rows > kernel.fused_rows;
+    multiply_ =
+        has_many_rows && kernel.multiply_many != nullptr ? kernel.multiply_many : kernel.multiply;
     tables_.offset = (format.has_zero_points ? 0 : segment.zero_point) - kernel.centre;
     if (format.has_offsets) tables_.offset = 0;  // add_offsets_ makes up for the centre
     tables_.block_shift = block_shift(segment.unit);
@@ -156,7 +159,7 @@ class SpanMultiplier {
     }
     product_.unit = segment.unit;
     product_.bits = segment.bits;
-    if (method_.engine->claim_registers != nullptr && product_.rows > kernel.fused_rows) {
+    if (method_.engine->claim_registers != nullptr && has_many_rows) {
       method_.engine->claim_registers(segment.unit);
       holds_registers_ = true;
     }
@@ -166,7 +169,7 @@ class SpanMultiplier {
   alignas(64) UnitTable offsets_;
   const Layout& layout_;
   const Method& method_;
-  decltype(RowKernels::widen_tables) widen_tables_;
+  WidenUnits widen_units_;
   decltype(RowKernels::add_offsets) add_offsets_;
   const std::byte* matrix_;
   const float* unit_factors_;
@@ -231,7 +234,7 @@ void sum_whole_rows(const Batch& batch, const Block& block) {
       if (format.has_zero_points) {
         tables.zero_points = matrix + layout.zero_points_at(panel, span.first_unit);
       }
-      batch.layer.kernels.rows->widen_tables(tables, scales.data(), offsets.data());
+      batch.layer.kernels.rows->widen_units(tables, 0, span.units, scales.data(), offsets.data());
       product.codes = matrix + layout.codes_at(panel, span.first_word);
       product.sums = block.sums_of(i, 0);
       kernel.multiply(product);
@@ -278,7 +281,10 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
   kernel.multiply_row({matrix + layout.codes_at(panel, span.first_word),
                        static_cast<int>(last.first_slot + last.slots - span.first_slot), span.unit,
                        operands.parts, batch.layer.streams_into_l2, tables,
-                       batch.cells(operands, first, 0), batch.terms(operands, first, 0), sums});
+                       batch.layer.kernels.rows->widen_units, batch.cells(operands, first, 0),
+                       batch.terms(operands, first, 0),
+                       batch.plan.limbs ? fine_quads_from(batch, first) : nullptr,
+                       static_cast<uint32_t>(span.first_slot), sums});
   for (int64_t index = first; format.has_offsets && index < end; ++index) {
     batch.layer.kernels.rows->add_offsets({offset_tables(layout, matrix, panel, index), 0, nullptr,
                                            1, operands.parts, batch.terms(operands, index, 0),
@@ -290,8 +296,8 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
 void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& operands) {
   const std::vector<Span>& spans = batch.layer.layout.spans();
   const auto is_unsplit = [&](int64_t span) { return batch.plan.limbs && batch.unsplit(span, 0); };
-  // Offsets are added after each span, in the same order as for several rows.
-  const bool joins_spans = !batch.layer.layout.format().has_offsets;
+  // A row of bytes gets its offsets after each span, in the same order as several rows do.
+  const bool joins_spans = batch.plan.limbs || !batch.layer.layout.format().has_offsets;
   std::optional<SpanMultiplier> whole;
   for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
     for (int64_t first = 0, end = 1; first < std::ssize(spans); first = end++) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <utility>
@@ -228,6 +229,11 @@ Layout::Layout(MatrixFormat format)
       units_(format_.units()),
       bytes_(panels_ * panel_bytes()) {
   std::ranges::copy(format_.table, table_.values);
+  for (size_t i = 0; i < sizeof table_.planes[0]; ++i) {
+    const auto bits = std::bit_cast<uint32_t>(format_.table[i % kTableEntries]);
+    for (int byte = 0; byte < 4; ++byte)
+      table_.planes[byte][i] = static_cast<uint8_t>(bits >> 8 * byte);
+  }
   for (size_t i = 0; format_.has_table_of_bytes() && i < sizeof table_.bytes; ++i) {
     table_.bytes[i] = static_cast<int8_t>(format_.table[i % kTableEntries]);
   }

@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.hpp"
 #include "base/error.hpp"
+#include "cpu/linear/fine_quads.hpp"
 #include "cpu/runtime/workers.hpp"
 
 namespace bitkiln::cpu {
@@ -145,6 +146,7 @@ Plan::Plan(const Layer& layer, int64_t rows, DType dtype, int threads)
     operands->terms = reserve(batch_rows * operands->parts * term_bytes);
   }
   unsplit = reserve(batch_rows * spans);
+  fine_quads = reserve(limbs ? fine_quad_bytes(spans) : 0);
   row_factors = reserve(batch_rows * 4);
   products = reserve(batch_rows * product_bytes);
   scratch = reserve(workers * scratch_bytes);

@@ -82,6 +82,7 @@ struct Plan {
 
   // Offsets into the workspace.
   int64_t unsplit;      // [span][row]: whether the limbs leave this to `whole`
+  int64_t fine_quads;   // for the limbs of one row: see fine_quads.hpp
   int64_t row_factors;  // [row]
   int64_t products;     // [row][panels · kPanel], if a Hadamard transform follows the matrix
   int64_t scratch;      // [worker][scratch_bytes]

@@ -2,6 +2,7 @@
 #include <array>
 #include <utility>
 
+#include "cpu/linear/fine_quads.hpp"
 #include "cpu/linear/stages.hpp"
 
 namespace bitkiln::cpu {
@@ -106,6 +107,8 @@ void prepare_row(const Batch& batch, int64_t row, float* scratch) {
     const bool split = batch.plan.limbs && encode_limbs(batch, index, row, own);
     if (!split) encode_whole(batch, index, row, own);
   }
+  const Plan::Operands& limbs = batch.plan.limbs;
+  if (batch.rows == 1 && limbs && limbs.method->has_row_kernels) list_fine_quads(batch);
 }
 
 }  // namespace bitkiln::cpu

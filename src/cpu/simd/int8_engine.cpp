@@ -1,11 +1,27 @@
 // Dot products of bytes, for integer or FP4 codes, and rows that are rounded or split to int8.
 #include "cpu/simd/engine.hpp"
-#include "cpu/simd/narrow_tiles.hpp"
 #include "cpu/simd/one_row.hpp"
 #include "cpu/simd/rounded_row.hpp"
 
+#if !BITKILN_HAS_BYTE_DOT
+#include "cpu/simd/narrow_tiles.hpp"
+#endif
+
+#if defined(__AMX_TILE__)
+namespace bitkiln::cpu::avx512_vnni {
+extern const Engine kInt8Engine;
+}
+#endif
+
 namespace bitkiln::cpu::BITKILN_ISA {
 namespace {
+
+// AMX's tiles serve only many rows. For few, it borrows the kernels of VNNI, whose cells are alike.
+#if defined(__AMX_TILE__)
+constexpr bool kBorrowsFewRows = true;
+#else
+constexpr bool kBorrowsFewRows = false;
+#endif
 
 // For 4-bit codes that round. Byte i of [quarter][unit][channel] is the weight of code 4·quarter +
 // i.
@@ -16,7 +32,7 @@ using WeightTables = float[4 * kQuarterWords];
 struct RaisedE2M1Codes : Quads<4> {
   static constexpr int kLargest = 24;
 
-  BITKILN_INLINE static U32 quad(const std::byte* codes, int channel, int slot) {
+  BITKILN_INLINE static U32 quad(const std::byte* codes, int channel, Slot slot) {
     constexpr uint32_t kOperands[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
     U32 table{};
     BITKILN_UNROLL
@@ -101,13 +117,15 @@ struct Int8 {
 template <int kBits>
 using Int8For = Int8<(BITKILN_HAS_BYTE_DOT ? 8 : max(kBits, 5))>;
 
-constexpr int kFusedRows = 4;
+constexpr int kFusedRows = kBorrowsFewRows ? 0 : 4;
 
 template <class Codes>
 void multiply_integers(const SpanProduct& product) {
-  if constexpr (kRegisters == 16 && !BITKILN_HAS_BYTE_DOT && Codes::kBits <= 4) {
+#if !BITKILN_HAS_BYTE_DOT
+  if constexpr (kRegisters == 16 && Codes::kBits <= 4) {
     if (product.rows > kFusedRows) return multiply_narrow<Codes>(product);
   }
+#endif
   multiply_span<Int8For<Codes::kBits>, Codes, kFusedRows>(product);
 }
 
@@ -119,28 +137,12 @@ struct Plain {
   }
 };
 
-// Wider codes keep the memory busy without a kernel of their own.
-template <int kBits = 4>
-RowKernel integer_row_kernel(int bits, int unit) {
-  if constexpr (kBits > 2) {
-    if (bits < kBits) return integer_row_kernel<kBits - 1>(bits, unit);
-  }
-  return bits == kBits ? row_kernel<Quads<kBits>, (1 << kBits) - 1>(unit) : nullptr;
-}
-
-SpanKernel fp4_kernel(int unit) {
-  using Codes = RaisedE2M1Codes;
-  SpanKernel kernel{multiply_span<Int8For<5>, Codes, kFusedRows>, 0.5F, -Codes::kLargest / 4,
-                    kFusedRows};
-  kernel.multiply_row = row_kernel<Codes, Codes::kLargest>(unit);
-  return kernel;
-}
-
-constexpr int kRoundedFusedRows = 2;
+constexpr int kRoundedFusedRows = kBorrowsFewRows ? 0 : 2;
 
 // A unit has many more codes than they have values, so each value is rounded only once.
 void multiply_rounded(const SpanProduct& shared) {
-  if (shared.rows == 1 && shared.unit >= kRoundedStep) return multiply_rounded_row(shared);
+  if (!kBorrowsFewRows && shared.rows == 1 && shared.unit >= kRoundedStep)
+    return multiply_rounded_row(shared);
   alignas(64) WeightTables tables;
   alignas(64) float ones_or_nans[kQuarterWords];
   for (int entry = 0; entry < shared.slots / shared.unit * kPanel; entry += kLanes) {
@@ -158,17 +160,42 @@ void multiply_rounded(const SpanProduct& shared) {
   multiply_span<Int8For<8>, RoundedCodes<4>, kRoundedFusedRows>(product);
 }
 
-SpanKernel kernel_for(const CodeKind& kind) {
-  if (kind.element == Element::kE2M1 && !kind.rounds_to_int8) return fp4_kernel(kind.unit);
-  if (kind.element != Element::kInteger) return {};
-  if (!kind.rounds_to_int8) {
-    SpanKernel kernel = integer_kernel<Plain>(kind.bits);
-    kernel.multiply_row = integer_row_kernel(kind.bits, kind.unit);
-    return kernel;
+SpanKernel span_kernel_for(const CodeKind& kind) {
+  if (kind.element == Element::kE2M1 && !kind.rounds_to_int8) {
+    return {multiply_span<Int8For<5>, RaisedE2M1Codes, kFusedRows>, 0.5F,
+            -RaisedE2M1Codes::kLargest / 4, kFusedRows};
   }
+  if (kind.element != Element::kInteger) return {};
+  if (!kind.rounds_to_int8) return integer_kernel<Plain>(kind.bits);
   if (kind.bits != 4) return {};
   return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};
 }
+
+#if defined(__AMX_TILE__)
+SpanKernel kernel_for(const CodeKind& kind) {
+  SpanKernel kernel = avx512_vnni::kInt8Engine.kernel_for(kind);
+  kernel.multiply_many = span_kernel_for(kind).multiply;
+  return kernel;
+}
+#else
+// Wider codes keep the memory busy without a kernel of their own.
+template <int kBits = 6>
+RowKernel integer_row_kernel(int bits, int unit) {
+  if constexpr (kBits > 2) {
+    if (bits < kBits) return integer_row_kernel<kBits - 1>(bits, unit);
+  }
+  return bits == kBits ? row_kernel<Quads<kBits>, (1 << kBits) - 1>(unit) : nullptr;
+}
+
+SpanKernel kernel_for(const CodeKind& kind) {
+  SpanKernel kernel = span_kernel_for(kind);
+  if (kernel.multiply == nullptr || kind.rounds_to_int8) return kernel;
+  kernel.multiply_row = kind.element == Element::kE2M1
+                            ? row_kernel<RaisedE2M1Codes, RaisedE2M1Codes::kLargest>(kind.unit)
+                            : integer_row_kernel(kind.bits, kind.unit);
+  return kernel;
+}
+#endif
 
 void encode(const float* values, int count, uint32_t* cells) {
   for (int i = 0; i < count; i += kLanes) {

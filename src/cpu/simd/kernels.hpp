@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/dtype.hpp"
-#include "weight/lowering/matrix.hpp"
+#include "weight/element.hpp"
 
 // What the code in simd/, which is compiled once per instruction set, offers to the rest. Nothing
 // here may have a body: the linker could keep a copy built with instructions that the CPU lacks.
@@ -30,11 +30,20 @@ struct UnitTerms {
   float scale;
 };
 
+// The two upper limbs hold most entries. This is a cell of the lowest that is not zero: in a
+// model's bf16 rows, a twentieth to a quarter of them.
+struct FineQuad {
+  uint32_t slot;
+  uint32_t cell;
+  UnitTerms terms;
+};
+
 // The values of Element::kTable.
 struct alignas(64) CodeValueTable {
   // NOLINTBEGIN(modernize-avoid-c-arrays): kernels may call no inline function of std::array.
   float values[kTableEntries];
-  int8_t bytes[2 * kTableEntries];  // the same twice, if CodeKind::table_of_bytes
+  int8_t bytes[2 * kTableEntries];       // the same twice, if CodeKind::table_of_bytes
+  uint8_t planes[4][2 * kTableEntries];  // each byte of the floats, twice
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 
@@ -94,6 +103,11 @@ struct OffsetProduct {
   float* sums;             // [rows][kPanel]
 };
 
+// Turns `count` units of the tables into floats, from unit `first` on, which starts this span or a
+// later one. Leaves `offsets` alone if there are no zero points.
+using WidenUnits = void (*)(const SpanTables& tables, int first, int count, float* scales,
+                            float* offsets);
+
 // SpanProduct's formula for one row, over any number of spans of a segment. The kernel reads the
 // tables as they are stored, and adds the products of all the row's parts to the same sums.
 struct RowProduct {
@@ -102,10 +116,14 @@ struct RowProduct {
   int unit;
   int parts;  // 1 or kLimbs
   bool streams_into_l2;
-  SpanTables tables;       // of the first span
+  SpanTables tables;  // of the first span
+  WidenUnits widen_units;
   const uint32_t* x;       // [spans][parts][kSpan / depth]
   const UnitTerms* terms;  // [spans][parts][kSpanUnits]
-  float* sums;             // [kPanel]
+  // If not null, these stand for the lowest limb. They are in order, and end with one past `slots`.
+  const FineQuad* fine_quads;
+  uint32_t first_slot;  // as they count
+  float* sums;          // [kPanel]
 };
 
 // What decides the decoder of a segment.
@@ -129,6 +147,8 @@ struct SpanKernel {
   // Each entry there is no float, but four bytes of the zero point.
   bool repeats_zero_points = false;
   void (*multiply_row)(const RowProduct& product) = nullptr;  // quicker, where it exists
+  // If not null, this takes the place of `multiply` for more than `fused_rows` rows.
+  void (*multiply_many)(const SpanProduct& product) = nullptr;
 };
 
 // One way to multiply. A *cell* is 32 bits that hold `depth` consecutive slots of a row or channel.
@@ -162,8 +182,7 @@ struct Finish {
 };
 
 struct RowKernels {
-  // Leaves `offsets` alone if there are no zero points.
-  void (*widen_tables)(const SpanTables& tables, float* scales, float* offsets);
+  WidenUnits widen_units;
   void (*add_offsets)(const OffsetProduct& product);
 
   // Between fp32 and kF16, kBF16 or kF32.

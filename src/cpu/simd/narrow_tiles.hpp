@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/simd/codes.hpp"
-#include "cpu/simd/unit_sums.hpp"
+#include "cpu/simd/tile.hpp"
 
 // Many rows of bytes times codes of up to four bits, for AVX2 without VNNI. Sums stay in 16 bits
 // for 32 slots, which leaves registers for a tile two vectors wide, and so halves the broadcasts of
@@ -13,17 +13,41 @@ struct NarrowCells {
   static constexpr int kDepth = 4;
   static constexpr int kTileVectors = 2;
   static constexpr int kTileRows = 4;
+  static constexpr ptrdiff_t kRowCells = kSpan / kDepth;
 
   template <class Codes>
   BITKILN_INLINE static U32 cell(const std::byte* codes, int channel, int slot) {
     return Codes::quad(codes, channel, slot);
   }
-
-  // For UnitSums, from what decode() has written.
-  BITKILN_INLINE static U32 quad(const std::byte* cells, int channel, int slot) {
-    return load<U32>(cells + sizeof(U32) * (slot / kDepth * kTileVectors + channel / kLanes));
-  }
 };
+
+// Adds the products of kRows rows with kStep slots of decoded cells. Widening takes as long as
+// multiplying, so it comes once, at the end.
+template <int kRows, int kStep, bool kStarts>
+BITKILN_INLINE void add_narrow_step(const U32 (*decoded)[NarrowCells::kTileVectors],
+                                    const uint32_t* x,
+                                    I32 (&sums)[kRows][NarrowCells::kTileVectors]) {
+  static_assert(kStep / 2 * 15 * 128 <= 0x8000);
+  PairSums pairs[kRows][NarrowCells::kTileVectors];
+  BITKILN_UNROLL
+  for (int quad = 0; quad < kStep / 4; ++quad) {
+    U32 cells[kRows];
+    BITKILN_UNROLL
+    for (int r = 0; r < kRows; ++r) cells[r] = splat(x[r * NarrowCells::kRowCells + quad]);
+    BITKILN_UNROLL
+    for (int v = 0; v < NarrowCells::kTileVectors; ++v) {
+      const auto operands = load<U32>(&decoded[quad][v]);
+      BITKILN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        PairSums next = dot_byte_pairs(operands, cells[r]);
+        if (quad != 0) next += pairs[r][v];
+        obscure(next);  // or else the compiler makes all products first, and runs out of registers
+        pairs[r][v] = next;
+        if (quad + 1 == kStep / 4) sums[r][v] = (kStarts ? I32{} : sums[r][v]) + add_pairs(next, 1);
+      }
+    }
+  }
+}
 
 // Multiplies the rows from `first` to `end`, which make whole tiles. A unit is one step of kStep
 // slots, or several if kLongUnits.
@@ -31,22 +55,21 @@ template <int kRows, int kStep, bool kLongUnits>
 [[gnu::noinline]] void multiply_narrow_tiles(const SpanProduct& shared,
                                              const Decoded<NarrowCells>& decoded, int channel,
                                              ptrdiff_t first, ptrdiff_t end) {
-  using Sums = UnitSums<NarrowCells, 15, kRows, NarrowCells::kTileVectors>;
   static constexpr float kZeros[kSpanUnits * kPanel] = {};
   const SpanProduct product = shared;  // which the stores below cannot alias
   const int unit = kLongUnits ? product.unit : kStep;
   const float* scales = product.scales + channel;
   const float* offsets = (product.offsets != nullptr ? product.offsets : kZeros) + channel;
   for (ptrdiff_t row = first; row < end; row += kRows) {
-    const uint32_t* x = product.x + row * Sums::kPartCells;
+    const uint32_t* x = product.x + row * NarrowCells::kRowCells;
     const UnitTerms* terms = product.terms + row * kSpanUnits;
     float* totals = product.sums + row * kPanel + channel;
-    const auto* cells = reinterpret_cast<const std::byte*>(decoded);
+    const auto* cells = decoded;
     for (int slot = 0, entry = 0; slot < product.slots; slot += unit, entry += kPanel, ++terms) {
-      Sums sums;
+      I32 sums[kRows][NarrowCells::kTileVectors];
       const auto add_step = [&]<bool kStarts>() __attribute__((always_inline)) {
-        sums.template add_parts<kStep, kStarts, 0>(cells, x);
-        cells += sizeof(decoded[0]) * kStep / NarrowCells::kDepth;
+        add_narrow_step<kRows, kStep, kStarts>(cells, x, sums);
+        cells += kStep / NarrowCells::kDepth;
         x += kStep / NarrowCells::kDepth;
       };
       add_step.template operator()<true>();
@@ -56,7 +79,7 @@ template <int kRows, int kStep, bool kLongUnits>
         const UnitTerms own = terms[r * kSpanUnits];
         BITKILN_UNROLL
         for (int v = 0, c = 0; v < NarrowCells::kTileVectors; ++v, c += kLanes) {
-          add_unit<true>(to_float(sums.sums[r][v]), own, load<F32>(scales + entry + c),
+          add_unit<true>(to_float(sums[r][v]), own, load<F32>(scales + entry + c),
                          load<F32>(offsets + entry + c), totals + r * kPanel + c);
         }
       }

@@ -148,8 +148,9 @@ void peel(float* values, int count, float* heads) {
   }
 }
 
-void widen_tables(const SpanTables& tables, float* scales, float* offsets) {
-  widen_units(tables, {0, tables.units}, scales, offsets);
+void widen_units(const SpanTables& tables, int first, int count, float* scales, float* offsets) {
+  widen_scales(tables, {first, first + count}, scales);
+  if (tables.zero_points != nullptr) widen_zero_points(tables, {first, first + count}, offsets);
 }
 
 void add_offsets(const OffsetProduct& shared) {
@@ -203,7 +204,7 @@ void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool i
 }  // namespace
 
 extern const RowKernels kRowKernels{
-    .widen_tables = widen_tables,
+    .widen_units = widen_units,
     .add_offsets = add_offsets,
     .load = load_row,
     .store = store_row,

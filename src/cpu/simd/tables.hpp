@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/simd/codes.hpp"
+#include "cpu/simd/codes/minifloat.hpp"
 #include "cpu/simd/kernels.hpp"
 #include "cpu/simd/pieces.hpp"
 
@@ -27,12 +27,16 @@ struct StoredTable {
   static constexpr ptrdiff_t kSpansAhead = 4;
 
   const std::byte* first;
-  int units;
+  ptrdiff_t units_ahead;
+
+  BITKILN_INLINE static StoredTable of(const std::byte* first, int span_units, UnitRange read) {
+    return {first, max(kSpansAhead * span_units, read.end - read.first)};
+  }
 
   BITKILN_INLINE const std::byte* at(ptrdiff_t unit, int channel, int bits) const {
     const int offset = channel * bits / 8;
     const std::byte* entry = first + unit * (kPanel * bits / 8) + offset;
-    if (offset % kCacheLine == 0) prefetch(entry + kSpansAhead * units * (kPanel * bits / 8));
+    if (offset % kCacheLine == 0) prefetch(entry + units_ahead * (kPanel * bits / 8));
     return entry;
   }
 
@@ -43,15 +47,26 @@ struct StoredTable {
   }
 };
 
-BITKILN_INLINE void widen_scales(const SpanTables& tables, UnitRange units, float* scales) {
-  const StoredTable table{tables.scales, tables.units};
+[[gnu::flatten]] inline void widen_scales(const SpanTables& tables, UnitRange units,
+                                          float* scales) {
+  const auto table = StoredTable::of(tables.scales, tables.units, units);
   const auto at = [=](ptrdiff_t unit, int channel, int size) {
     return table.at(unit, channel, 8 * size);
   };
   const F32 nan = splat(__builtin_nanf(""));
-  const auto block_factors = [=, shift = tables.block_shift,
-                              factors = StoredTable{tables.block_factors, 1}](ptrdiff_t u, int c) {
-    return from_half(load<I16>(factors.at(u >> shift, c, 16)));
+  const auto fill_with_factors = [&](auto integers) {
+    const StoredTable stored{tables.block_factors, StoredTable::kSpansAhead};
+    const ptrdiff_t span_units = ptrdiff_t{1} << tables.block_shift;
+    for (ptrdiff_t first = units.first; first < units.end; first += span_units) {
+      F32 factors[kPanel / kLanes];
+      BITKILN_UNROLL
+      for (int c = 0; c < kPanel; c += kLanes) {
+        factors[c / kLanes] = from_half(load<I16>(stored.at(first >> tables.block_shift, c, 16)));
+      }
+      fill_table(
+          {first, min(first + span_units, units.end)}, scales + (first - units.first) * kPanel,
+          [&](ptrdiff_t u, int c) { return to_float(integers(u, c)) * factors[c / kLanes]; });
+    }
   };
   switch (tables.kind) {
     case ScaleKind::kNone:
@@ -66,10 +81,10 @@ BITKILN_INLINE void widen_scales(const SpanTables& tables, UnitRange units, floa
       return fill_table(units, scales, [=](ptrdiff_t u, int c) { return load<F32>(at(u, c, 4)); });
     case ScaleKind::kE4M3:
       return fill_table(units, scales, [=](ptrdiff_t u, int c) {
-        using Codes = ByteFloatCodes<Element::kE4M3>;
-        constexpr int32_t kNanBits = 0x43F00000;  // the decoder makes 480 of it
-        const F32 value = Codes::from_shifted(load_signed_bytes(at(u, c, 1)) << 7) * Codes::kFactor;
-        return magnitude_bits(value) == kNanBits ? nan : value;
+        // Bit 14 repeats the sign. Only a NaN code carries into it, and so leaves it set.
+        const I16 shifted = load_signed_bytes(at(u, c, 1)) << 7;
+        return from_half(shifted ^ ((shifted + 0x80) & 0x4000)) *
+               ByteFloatCodes<Element::kE4M3>::kFactor;
       });
     case ScaleKind::kE8M0:
       return fill_table(units, scales, [=](ptrdiff_t u, int c) {
@@ -82,22 +97,16 @@ BITKILN_INLINE void widen_scales(const SpanTables& tables, UnitRange units, floa
         return from_half(to_half(root * root * factors[u]));
       });
     case ScaleKind::kBlockInt8:
-      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
-        return to_float(as<I32>(load_bytes(at(u, c, 1)) << 24) >> 24) * block_factors(u, c);
-      });
+      return fill_with_factors(
+          [=](ptrdiff_t u, int c) { return as<I32>(load_bytes(at(u, c, 1)) << 24) >> 24; });
     case ScaleKind::kBlockUint4:
-      return fill_table(units, scales, [=](ptrdiff_t u, int c) {
-        return to_float(table.nibbles(u, c)) * block_factors(u, c);
-      });
+      return fill_with_factors([=](ptrdiff_t u, int c) { return table.nibbles(u, c); });
   }
 }
 
-// RowKernels::widen_tables, for these units. They may lie beyond the span.
-[[gnu::flatten]] BITKILN_INLINE void widen_units(const SpanTables& tables, UnitRange units,
-                                                 float* scales, float* offsets) {
-  widen_scales(tables, units, scales);
-  if (tables.zero_points == nullptr) return;
-  const StoredTable table{tables.zero_points, tables.units};
+[[gnu::flatten]] BITKILN_INLINE void widen_zero_points(const SpanTables& tables, UnitRange units,
+                                                       float* offsets) {
+  const auto table = StoredTable::of(tables.zero_points, tables.units, units);
   const auto fill = [&](auto widened) __attribute__((always_inline)) {
     if (tables.narrow_zero_points) {
       fill_table(units, offsets, [=](ptrdiff_t u, int c) { return widened(table.nibbles(u, c)); });

@@ -86,6 +86,7 @@ BITKILN_INLINE U32 lane_numbers() {
 //   permute(v, index)             lane index[i] mod kLanes of v
 //   shuffle(v, index)             byte index[i] of the same 16 bytes of v; 0 if its top bit is set
 //   interleave_low, _high(a, b)   in each 16 bytes, the lanes a0 b0 a1 b1, or a2 b2 a3 b3
+//   interleave_bytes, _halves(a, b, high)   the same for 8 and for 16 bits
 //   choose(v, bit, set, clear)    each byte of `set` where that of v has the bit, else of `clear`
 //   load_bytes, load_signed_bytes kLanes bytes, widened to U32 and to I16
 //   byte_times_128(pairs, index)  of the low or high signed byte of each 16-bit lane
@@ -153,6 +154,7 @@ BITKILN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(add
 template <int kBytes>
 BITKILN_INLINE void prefetch_lines(const std::byte* first, bool to_l2) {
   if (to_l2) {
+    asm("" : "+r"(first));  // or else each address is worked out before the branch, in a register
     BITKILN_UNROLL
     for (int i = 0; i < kBytes; i += kCacheLine) prefetch_to_l2(first + i);
   } else {

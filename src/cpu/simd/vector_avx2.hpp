@@ -26,6 +26,16 @@ BITKILN_INLINE U32 interleave_high(U32 a, U32 b) {
   return as<U32>(_mm256_unpackhi_epi32(as<__m256i>(a), as<__m256i>(b)));
 }
 
+BITKILN_INLINE Bytes interleave_bytes(Bytes a, Bytes b, bool high) {
+  return as<Bytes>(high ? _mm256_unpackhi_epi8(as<__m256i>(a), as<__m256i>(b))
+                        : _mm256_unpacklo_epi8(as<__m256i>(a), as<__m256i>(b)));
+}
+
+BITKILN_INLINE Bytes interleave_halves(Bytes a, Bytes b, bool high) {
+  return as<Bytes>(high ? _mm256_unpackhi_epi16(as<__m256i>(a), as<__m256i>(b))
+                        : _mm256_unpacklo_epi16(as<__m256i>(a), as<__m256i>(b)));
+}
+
 BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   const U32 on_top = as<U32>(v) << (7 - __builtin_ctz(bit));
   return as<Bytes>(_mm256_blendv_epi8(as<__m256i>(clear), as<__m256i>(set), as<__m256i>(on_top)));

@@ -29,6 +29,16 @@ BITKILN_INLINE U32 interleave_high(U32 a, U32 b) {
   return as<U32>(_mm512_maskz_unpackhi_epi32(kAll, as<__m512i>(a), as<__m512i>(b)));
 }
 
+BITKILN_INLINE Bytes interleave_bytes(Bytes a, Bytes b, bool high) {
+  return as<Bytes>(high ? _mm512_unpackhi_epi8(as<__m512i>(a), as<__m512i>(b))
+                        : _mm512_unpacklo_epi8(as<__m512i>(a), as<__m512i>(b)));
+}
+
+BITKILN_INLINE Bytes interleave_halves(Bytes a, Bytes b, bool high) {
+  return as<Bytes>(high ? _mm512_unpackhi_epi16(as<__m512i>(a), as<__m512i>(b))
+                        : _mm512_unpacklo_epi16(as<__m512i>(a), as<__m512i>(b)));
+}
+
 BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   const __mmask64 has = _mm512_test_epi8_mask(as<__m512i>(v), as<__m512i>(Bytes{} + bit));
   return as<Bytes>(_mm512_mask_mov_epi8(as<__m512i>(clear), has, as<__m512i>(set)));

@@ -16,6 +16,15 @@ BITKILN_INLINE U32 interleave_low(U32 a, U32 b) { return vzip1q_u32(a, b); }
 
 BITKILN_INLINE U32 interleave_high(U32 a, U32 b) { return vzip2q_u32(a, b); }
 
+BITKILN_INLINE Bytes interleave_bytes(Bytes a, Bytes b, bool high) {
+  return high ? vzip2q_u8(a, b) : vzip1q_u8(a, b);
+}
+
+BITKILN_INLINE Bytes interleave_halves(Bytes a, Bytes b, bool high) {
+  return as<Bytes>(high ? vzip2q_u16(as<uint16x8_t>(a), as<uint16x8_t>(b))
+                        : vzip1q_u16(as<uint16x8_t>(a), as<uint16x8_t>(b)));
+}
+
 BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   return (v & bit) != 0 ? set : clear;
 }

@@ -15,12 +15,12 @@ struct IntegerCodes : Quads<kBits> {
     return to_float((code & (2 * kCentre - 1)) - kCentre) * (1 / kFactor);
   }
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot) {
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot) {
     if constexpr (Base::kLooksUp) {
       return Base::look_up(value_of(lane_numbers()), codes, channel, slot);
     } else {
       const Bytes centred = as<Bytes>(Base::quad(codes, channel, slot)) - uint8_t{kCentre};
-      return to_float(byte_on_top(as<U32>(centred), slot % 4));
+      return to_float(byte_on_top(as<U32>(centred), slot.byte));
     }
   }
 };
@@ -34,7 +34,7 @@ struct OffCentreCodes : Quads<kBits> {
   static constexpr float kFactor = 0x1p-24F;
 
   // A quad of code − zero point, as signed bytes.
-  BITKILN_INLINE static U32 differences(const std::byte* codes, int channel, int slot,
+  BITKILN_INLINE static U32 differences(const std::byte* codes, int channel, Slot slot,
                                         U32 zero_points) {
     return as<U32>(as<Bytes>(Quads<kBits>::quad(codes, channel, slot)) - as<Bytes>(zero_points));
   }
@@ -44,8 +44,8 @@ struct OffCentreCodes : Quads<kBits> {
     return to_float(as<I32>(difference << 27) >> 3);
   }
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot, U32 zero_points) {
-    return to_float(byte_on_top(differences(codes, channel, slot, zero_points), slot % 4));
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot, U32 zero_points) {
+    return to_float(byte_on_top(differences(codes, channel, slot, zero_points), slot.byte));
   }
 };
 
@@ -56,9 +56,9 @@ struct OffCentreCodes<8> : Quads<8> {
   static constexpr int kCentre = 0;
   static constexpr float kFactor = 1;
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot, U32 zero_points) {
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot, U32 zero_points) {
     const U32 all = quad(codes, channel, slot);
-    const auto byte = static_cast<uint32_t>(slot % 4);
+    const auto byte = static_cast<uint32_t>(slot.byte);
     const U32 picks = (lane_numbers() & 3) * 4 + (0x80808000 + byte);
     const U32 code = byte == 3 ? all >> 24 : as<U32>(shuffle(as<Bytes>(all), as<Bytes>(picks)));
     return to_float(byte == 0 ? all & 255 : code) - as<F32>(zero_points);

@@ -21,9 +21,9 @@ struct E2M1Codes : Quads<4> {
     return to_float(as<I32>(doubled((code & 15) << 24)) >> 24);
   }
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot) {
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot) {
     if constexpr (kLooksUp) return look_up(value_of(lane_numbers()), codes, channel, slot);
-    return to_float(byte_on_top(as<U32>(doubled(quad(codes, channel, slot))), slot % 4));
+    return to_float(byte_on_top(as<U32>(doubled(quad(codes, channel, slot))), slot.byte));
   }
 };
 
@@ -41,9 +41,10 @@ struct ByteFloatCodes {
                                    : kElement == Element::kE4M3Fnuz ? 128
                                                                     : 1;
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot) {
-    const I16 pairs = load<I16>(codes + ptrdiff_t{slot / 2 * kPanel + channel} * 2);
-    return from_shifted(byte_times_128(pairs, slot % 2));
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot) {
+    const I16 pairs =
+        load<I16>(codes + ((size_t{slot.quad} * 2 + slot.byte / 2) * kPanel + channel) * 2);
+    return from_shifted(byte_times_128(pairs, slot.byte % 2));
   }
 
   // From a code that was extended by its sign and shifted left by 7.

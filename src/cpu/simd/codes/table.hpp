@@ -10,35 +10,43 @@ struct TableCodes : Quads<4> {
   static constexpr int kCentre = 0;
   static constexpr float kFactor = 1;
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot,
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot,
                                   const CodeValueTable* table) {
-    return entry<kTableEntries>(table->values, unmasked(codes, channel, slot, slot % 4));
+    if constexpr (kTableEntries <= kLanes) {
+      return look_up(load<F32>(table->values), codes, channel, slot);
+    } else {
+      return from_planes(*table, codes, channel, slot);
+    }
   }
 
  private:
-  // A table that fills several registers is halved by the top bit of the index.
-  template <int kEntries>
-  BITKILN_INLINE static F32 entry(const float* table, U32 index) {
-    if constexpr (kEntries <= kLanes) {
-      return permute(load<F32>(table), index);
-    } else {
-      const F32 low = entry<kEntries / 2>(table, index);
-      const F32 high = entry<kEntries / 2>(table + kEntries / 2, index);
-      return as<I32>(index << (32 - __builtin_ctz(kEntries))) < 0 ? high : low;
-    }
+  // Where no register holds the table, each byte of a quad's floats is looked up on its own. The
+  // four slots of the quad share all but the last step.
+  BITKILN_INLINE static F32 from_planes(const CodeValueTable& table, const std::byte* codes,
+                                        int channel, Slot slot) {
+    const Place place(codes, channel, slot);
+    // Interleaving leaves each four bytes in a vector of their own, so they must be of one slot.
+    const U32 by_slot = (lane_numbers() & 3) * kEachByte + 0x0C080400;
+    const auto word = as<U32>(shuffle(load<Bytes>(place.word), as<Bytes>(by_slot)));
+    const auto index = as<Bytes>(word >> place.shift & kEachByte * 15);
+    const auto half = [&](int plane) __attribute__((always_inline)) {
+      return interleave_bytes(shuffle(load<Bytes>(table.planes[plane]), index),
+                              shuffle(load<Bytes>(table.planes[plane + 1]), index), slot.byte / 2);
+    };
+    return as<F32>(interleave_halves(half(0), half(2), slot.byte % 2));
   }
 };
 
-// Where no register holds the floats, one shuffle looks up a whole quad of a table of int8.
+// If the values are int8, one shuffle looks up a whole quad.
 struct ByteTableCodes : Quads<4> {
   static constexpr bool kTakesTable = true;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = 0x1p-24F;
 
-  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, int slot,
+  BITKILN_INLINE static F32 value(const std::byte* codes, int channel, Slot slot,
                                   const CodeValueTable* table) {
     const Bytes values = shuffle(load<Bytes>(table->bytes), as<Bytes>(quad(codes, channel, slot)));
-    return to_float(byte_on_top(as<U32>(values), slot % 4));
+    return to_float(byte_on_top(as<U32>(values), slot.byte));
   }
 };
 
