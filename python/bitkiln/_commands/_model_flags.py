@@ -30,6 +30,24 @@ def layer_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(arguments, key) for key in ("activations", "batch_invariant", "fuse")}
 
 
+def base_of(name: str) -> str:
+    """The model that an adapter is for, or else this one."""
+    from bitkiln._gguf import open_gguf
+    from bitkiln.integrations.transformers import _adapter_files
+
+    return name if open_gguf(name) is not None else _adapter_files.base_of(name, {}) or name
+
+
+def tokenizer_of(name: str) -> Any:
+    """An adapter may come with its own."""
+    from bitkiln._tokenizer import read_tokenizer
+    from bitkiln.integrations.transformers._model_files import find_file
+
+    base = base_of(name)
+    has_own = base == name or find_file(name, "tokenizer_config.json", {})
+    return read_tokenizer(name if has_own else base)
+
+
 def quiet_progress() -> None:
     """Keeps Transformers' progress bars out of a log."""
     import transformers

@@ -33,16 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _windows(arguments: argparse.Namespace, config: Any, text: str) -> list[list[int]]:
-    from bitkiln._tokenizer import longest_window, read_tokenizer, token_windows
+    from bitkiln._tokenizer import longest_window, token_windows
 
     positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     if arguments.window == 1 or (arguments.window or 0) > (positions or math.inf):
         raise bitkiln.Error(f"--window is {arguments.window}; expected 2 to {positions or 'any'}")
-    tokenizer = read_tokenizer(arguments.model)
+    tokenizer = _model_flags.tokenizer_of(arguments.model)
     length = arguments.window or longest_window(config, tokenizer)
     windows = token_windows(tokenizer, [text], length)
     if arguments.reference not in (None, arguments.model) and windows != token_windows(
-        read_tokenizer(arguments.reference), [text], length
+        _model_flags.tokenizer_of(arguments.reference), [text], length
     ):
         raise bitkiln.Error(f"{arguments.reference} has another tokenizer than {arguments.model}")
     if arguments.max_tokens is not None:
@@ -57,15 +57,18 @@ def _load(name: str, arguments: argparse.Namespace, is_reference: bool) -> Any:
     import torch
 
     from bitkiln._binding.views import usable_device
+    from bitkiln.integrations.transformers._adapter_files import with_adapter
     from bitkiln.integrations.transformers._classes import model_class
     from bitkiln.integrations.transformers._entry import is_dense, read_config
 
     device = usable_device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     dtype = arguments.dtype or ("float32" if device.type == "cpu" else "auto")
-    config = read_config(name, trust_remote_code=False)
+    base = _model_flags.base_of(name)
+    config = read_config(base, trust_remote_code=False)
     rounding = None if is_reference else _model_flags.rounding(arguments, is_dense=False)
-    if rounding is None and is_dense(name, config):
-        model = model_class(config).from_pretrained(name, device_map=device, dtype=dtype)
+    if rounding is None and is_dense(base, config):
+        model = model_class(config).from_pretrained(base, device_map=device, dtype=dtype)
+        model = model if base == name else with_adapter(model, name, {})
     else:
         options = {} if is_reference else _model_flags.layer_options(arguments)
         model = bitkiln.from_pretrained(
@@ -99,9 +102,9 @@ def _means(models: list[Any], windows: list[list[int]]) -> list[float]:
     for window in tqdm(windows, "Evaluating", disable=None):
         ids = torch.tensor(window, device=models[0].device)
         with torch.no_grad():
-            logits = [
-                model(input_ids=ids[None], use_cache=False).logits[0, :-1] for model in models
-            ]
+            outputs = (model(input_ids=ids[None], use_cache=False) for model in models)
+            # An adapter may put tokens of its own first.
+            logits = [each.logits[0, -len(ids) : -1] for each in outputs]
         runs = (each.split(_ROWS_AT_ONCE) for each in (*logits, ids[1:]))
         for *rows, following in zip(*runs, strict=True):
             total = total + _sums(rows, following)
@@ -117,7 +120,8 @@ def run(arguments: argparse.Namespace) -> None:
     from bitkiln.integrations.transformers._entry import read_config
 
     _model_flags.quiet_progress()
-    windows = _windows(arguments, read_config(arguments.model, trust_remote_code=False), text)
+    config = read_config(_model_flags.base_of(arguments.model), trust_remote_code=False)
+    windows = _windows(arguments, config, text)
     models = [_load(arguments.model, arguments, is_reference=False)]
     if arguments.reference is not None:
         models.append(_load(arguments.reference, arguments, is_reference=True))

@@ -105,18 +105,18 @@ def run(arguments: argparse.Namespace) -> None:
     import transformers
 
     from bitkiln._binding.views import usable_device
-    from bitkiln._tokenizer import read_tokenizer
     from bitkiln.integrations.transformers._entry import is_dense, read_config
 
     _model_flags.quiet_progress()
     device = usable_device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    config = read_config(arguments.model, trust_remote_code=False)
-    tokenizer = read_tokenizer(arguments.model)
+    base = _model_flags.base_of(arguments.model)
+    config = read_config(base, trust_remote_code=False)
+    tokenizer = _model_flags.tokenizer_of(arguments.model)
     tokens = _prompt_tokens(tokenizer, prompt, arguments.raw)
     budget = _token_budget(config, len(tokens), arguments.max_new_tokens)
-    model_is_dense = is_dense(arguments.model, config)
+    model_is_dense = is_dense(base, config)
     if model_is_dense:
-        _say(f"{arguments.model} is dense: rounding it to {arguments.bits or 4} bits as it loads")
+        _say(f"{base} is dense: rounding it to {arguments.bits or 4} bits as it loads")
     model = bitkiln.from_pretrained(
         arguments.model,
         **_model_flags.layer_options(arguments),
@@ -128,13 +128,15 @@ def run(arguments: argparse.Namespace) -> None:
     torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
     ends = _end_tokens(model, tokenizer)
     model.generation_config = _settings(arguments, model.generation_config, ends, budget)
+    if base != arguments.model:
+        model.get_base_model().generation_config = model.generation_config
     text = (
         None if arguments.json else transformers.TextStreamer(tokenizer, skip_special_tokens=True)
     )
     stream = _TimedStream(text, ends)
     ids = torch.tensor([tokens], device=device)
     compiling = {"compile_config": transformers.CompileConfig()} if arguments.compile else {}
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=stream, **compiling)
+    model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=stream, **compiling)
 
     new_tokens, times = stream.tokens, stream.times
     skipped = _STARTING_TOKENS if len(new_tokens) > _STARTING_TOKENS else 0

@@ -165,3 +165,26 @@ def test_the_head_takes_an_override(tmp_path):
         again = bitkiln.from_pretrained(tmp_path / str(index))
         assert schemes_of(again)["lm_head"]["bits"] == 8
         assert torch.equal(logits(again), logits(loaded))
+
+
+def test_a_method_that_only_fuses_projections_keeps_no_layer_dense():
+    class Attention(nn.Sequential):
+        def fuse_projections(self):  # as in Diffusers
+            return self.to_q.weight.data
+
+    model = Attention()
+    model.to_q = nn.Linear(128, 64)
+    assert isinstance(bitkiln.quantize(model).to_q, bitkiln.Linear)
+
+
+def test_torchs_encoder_is_rounded_and_leaves_its_fused_kernel():
+    dense = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 2)
+    model, x = copy.deepcopy(dense.eval()), torch.randn(2, 70, 128)
+    inputs = {"src": x, "src_key_padding_mask": torch.arange(70) > torch.tensor([[70], [50]])}
+    with pytest.raises(bitkiln.Error, match="nothing"):
+        bitkiln.quantize(model, skip=["nothing"])
+    assert model.use_nested_tensor
+    bitkiln.quantize(model, bits=8, calibration=[inputs])
+    assert isinstance(model.layers[1].linear2, bitkiln.Linear)
+    with torch.no_grad():
+        assert 0 < relative_error(model(**inputs)[:, :50], dense(**inputs)[:, :50]) < 0.01

@@ -6,10 +6,12 @@ import pickle
 
 import pytest
 import torch
+import transformers
 
 import bitkiln
 from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.weight import Weight
+from bitkiln._commands import main
 from bitkiln._layout import Options
 from bitkiln._nn import gradients
 from layers import assert_matches, awq, exl3, gptq, layer_vector, layer_vector_names, relative_error
@@ -21,6 +23,7 @@ from models import (
     placement,
     write_dense,
     write_pair,
+    write_tokenizer,
 )
 
 peft = pytest.importorskip("peft", reason="PEFT is not installed")
@@ -227,3 +230,35 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
         file.write_text(json.dumps(config | change))
         with pytest.raises(bitkiln.FormatError, match=message):
             bitkiln.from_pretrained(tmp_path / "adapter")
+
+
+def test_a_classifiers_adapter_brings_its_head_to_a_language_model(tmp_path):
+    quantized, twin = write_pair(tmp_path, pad_token_id=0)
+    twin = transformers.AutoModelForSequenceClassification.from_pretrained(twin, num_labels=3)
+    twin = tuned(twin, task_type="SEQ_CLS").eval()
+    twin.peft_config["default"].base_model_name_or_path = str(quantized)
+    twin.save_pretrained(tmp_path / "adapter")
+    model = bitkiln.from_pretrained(tmp_path / "adapter", num_labels=3)
+    assert relative_error(logits(model), logits(twin)) <= 2e-3
+
+
+def test_the_commands_take_an_adapter(tmp_path, capsys):
+    def report(*words):
+        assert main([*map(str, words), "--json", "--device", "cpu"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    quantized, dense = write_pair(tmp_path)
+    twin = tuned(load_dense(dense), target_modules="all-linear").eval()
+    for base in (dense, quantized):
+        write_tokenizer(base)
+        twin.peft_config["default"].base_model_name_or_path = str(base)
+        twin.save_pretrained(tmp_path / f"on {base.name}")
+    adapter, text = tmp_path / "on quantized", tmp_path / "text"
+    text.write_text(words := " ".join(f"w{token}" for token in PROMPT[0].tolist()))
+    measured = report("evaluate", adapter, "--text", text, "--reference", tmp_path / "on twin")
+    expected = twin(PROMPT[:1], labels=PROMPT[:1]).loss.exp().item()
+    assert measured["perplexity"] == pytest.approx(expected, rel=1e-4)
+    assert measured["kl_divergence"] < 1e-6
+    tokens = twin.generate(PROMPT[:1], max_new_tokens=3, do_sample=False)[0, -3:].tolist()
+    generated = report("generate", adapter, "--prompt", words, "--raw", "--max-new-tokens", 3)
+    assert generated["text"] == " ".join(f"w{token}" for token in tokens)

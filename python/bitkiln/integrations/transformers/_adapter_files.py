@@ -28,6 +28,11 @@ def base_of(name: str, hub: Mapping[str, Any]) -> str | None:
     return base
 
 
+def task_of(name: str, hub: Mapping[str, Any]) -> str:
+    task = importlib.import_module("peft").PeftConfig.from_pretrained(name, **hub).task_type
+    return str(getattr(task, "value", task or ""))
+
+
 def with_adapter(model: Any, name: str, hub: Mapping[str, Any]) -> Any:
     """A PeftModel. PEFT passes over tensors that the model has no place for, and this does not."""
     peft = importlib.import_module("peft")

@@ -16,10 +16,20 @@ _AUTO_CLASSES = (
     ("", "AutoModelForSeq2SeqLM"),
     ("", "AutoModelForMaskedLM"),
 )
+# By PEFT's task_type, the classes whose head an adapter brings with it.
+_TASK_CLASSES = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
 
 
-def model_class(config: Any, trust_remote_code: bool | None = None) -> Any:
+def model_class(config: Any, trust_remote_code: bool | None = None, task: str = "") -> Any:
     """The class that saved the model. Remote code is for when it is asked for, or needed."""
+    if task in _TASK_CLASSES:
+        classes = getattr(transformers, _TASK_CLASSES[task])._model_mapping
+        if type(config) in classes:
+            return classes[type(config)]
     remote = [key for key in getattr(config, "auto_map", None) or () if key.startswith("AutoModel")]
     is_remote_config = not type(config).__module__.startswith("transformers.")
     if not remote or not (trust_remote_code or is_remote_config):

@@ -81,8 +81,10 @@ def _load_adapted(name: str, base: str, request: Request, keywords: dict[str, An
     if request.ranks > 1 or keywords.get("output_loading_info"):
         raise Error(f"{name} is an adapter, which takes neither tp_plan nor output_loading_info")
     others = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
+    hub = _model_files.hub_keywords(keywords)
+    request = dataclasses.replace(request, task=_adapter_files.task_of(name, hub))
     model = _load_named(base, request, others, may_be_adapter=False)
-    return _adapter_files.with_adapter(model, name, _model_files.hub_keywords(keywords))
+    return _adapter_files.with_adapter(model, name, hub)
 
 
 def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:
@@ -91,10 +93,10 @@ def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:
     given = keywords.pop("config", None)
     if isinstance(given, transformers.PreTrainedConfig):
         config = copy.deepcopy(given)
-        chosen = model_class(config, trusts_code)
+        chosen = model_class(config, trusts_code, ours.request.task)
     else:
         config = read_config(os.fspath(given or name), trusts_code, **hub)
-        chosen = model_class(config, trusts_code)
+        chosen = model_class(config, trusts_code, ours.request.task)
         config = _config_for(chosen, config, given or name, keywords)
     for file in config_files():  # Transformers does not download these
         _model_files.find_file(name, file, hub)
@@ -140,7 +142,7 @@ def _load_gguf(checkpoint: Checkpoint, request: Request, keywords: dict[str, Any
             "are quantized, as in its MXFP4 files"
         )
     ours = RequestConfig(request, checkpoint=checkpoint)
-    return model_class(config).from_pretrained(
+    return model_class(config, task=request.task).from_pretrained(
         None, **keywords | {"config": config, "state_dict": dense, "quantization_config": ours}
     )
 

@@ -116,3 +116,4 @@ class Request:
     rounding: Rounding | None = None
     rank: int = 0  # among the processes that share each layer
     ranks: int = 1
+    task: str = ""  # of the adapter that will go on the model

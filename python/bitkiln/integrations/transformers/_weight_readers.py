@@ -22,7 +22,13 @@ _INSPECTIONS = {"isinstance", "hasattr"}
 # These methods build or edit a model, and are no part of running it.
 _NOT_RUN = re.compile(
     r"(^|_)(init\w*|reset|resize|tie|load|prune|from|setstate)(_|$)|embeddings|weight_norm"
+    r"|fuse\w*_projections"
 )
+# torch's encoders read their layers' weights only for a fused kernel, which these flags turn on.
+FUSED_ENCODER_FLAGS: dict[type, str] = {
+    nn.TransformerEncoder: "use_nested_tensor",
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +52,7 @@ def layers_with_read_weights(model: nn.Module) -> set[str]:
         f"{name}.{descendant}".lstrip(".")
         for name, module in model.named_modules()
         for kind in type(module).__mro__
+        if kind not in FUSED_ENCODER_FLAGS or getattr(module, FUSED_ENCODER_FLAGS[kind], True)
         for read in _reads_of_class(kind)
         if read.applies_to(module)
         for descendant, _ in module.named_modules()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +20,10 @@ from bitkiln.integrations.transformers._known_modules import experts_kind, linea
 from bitkiln.integrations.transformers._request import Rounding, Scheme
 from bitkiln.integrations.transformers._sources import Source
 from bitkiln.integrations.transformers._units import Placement, make_units
-from bitkiln.integrations.transformers._weight_readers import layers_with_read_weights
+from bitkiln.integrations.transformers._weight_readers import (
+    FUSED_ENCODER_FLAGS,
+    layers_with_read_weights,
+)
 from bitkiln.integrations.transformers.rounding._adoption import adopt
 from bitkiln.integrations.transformers.rounding._calibration import Target, calibrate
 from bitkiln.integrations.transformers.rounding._choice import Choice, name_of_head
@@ -63,6 +67,25 @@ def quantize(
             "its inputs instead: tensors, tuples of arguments or dicts of keywords"
         )
     rounding = rounding.with_tokenizer(getattr(module, "name_or_path", ""))
+    with _without_fused_encoders(module):
+        _round(module, rounding)
+    return module
+
+
+@contextlib.contextmanager
+def _without_fused_encoders(model: nn.Module) -> Iterator[None]:
+    """For good, unless the rounding fails. Their kernel takes only dense weights."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            for kind, flag in FUSED_ENCODER_FLAGS.items():
+                if isinstance(module, kind):
+                    undo.callback(setattr, module, flag, getattr(module, flag))
+                    setattr(module, flag, False)
+        yield
+        undo.pop_all()
+
+
+def _round(module: nn.Module, rounding: Rounding) -> None:
     choice, targets = _choose(module, rounding)
     solved: dict[str, Weight] = {}
     if rounding.calibration is not None:
@@ -72,7 +95,6 @@ def quantize(
     with adopt(module, sources, choice, rounding):
         _replace(module, sources, targets)
     choice.solved.clear()
-    return module
 
 
 def _choose(model: nn.Module, rounding: Rounding) -> tuple[Choice, list[Target]]:
