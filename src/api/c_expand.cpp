@@ -52,7 +52,7 @@ BITKILN_PRIVATE bitkiln_status bitkiln_private_layer_type_expansion(bitkiln_laye
     const bool is_exact =
         found.on_gpu() && cuda::expands_exactly(blueprint, cuda::matrix_of(*found.backend));
     *result = {.is_exact = is_exact ? 1 : 0,
-               .has_transforms = cuda::has_transforms(blueprint) ? 1 : 0,
+               .has_transforms = blueprint.has_transforms() ? 1 : 0,
                .channels = blueprint.matrix.channels,
                .columns = blueprint.columns(),
                .input_scales = blueprint.input_scales.offset,

@@ -7,9 +7,6 @@ namespace bitkiln {
 bool can_look_up(const Blueprint& blueprint) {
   const Weight& weight = blueprint.outline;
   const MatrixFormat& matrix = blueprint.matrix;
-  const bool has_transform = blueprint.input_scales || weight.before.hadamard ||
-                             weight.before.rotations || weight.after.hadamard ||
-                             blueprint.output_scales;
   const CodeFamily family = family_of(matrix.element);
   const bool has_exact_codes = family == CodeFamily::kInteger || family == CodeFamily::kMinifloat ||
                                matrix.has_table_of_bytes();
@@ -17,7 +14,7 @@ bool can_look_up(const Blueprint& blueprint) {
   const bool keeps_order = matrix.scales == ScaleKind::kNone
                                ? !weight.final_scale
                                : !weight.outer_scale || has_block_factors(matrix.scales);
-  return !has_transform && has_exact_codes && keeps_order && !weight.scale.divides &&
+  return !blueprint.has_transforms() && has_exact_codes && keeps_order && !weight.scale.divides &&
          weight.rounding == Rounding::kNone && matrix.segments.size() == 1 && !matrix.is_ragged() &&
          !matrix.has_zero_points && !blueprint.source_of_slot;
 }

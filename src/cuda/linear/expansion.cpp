@@ -19,14 +19,8 @@ std::string expansion_constants(const RecordFormat& record, Real dense_type) {
 
 }  // namespace
 
-bool has_transforms(const Blueprint& blueprint) {
-  const Weight& weight = blueprint.outline;
-  return blueprint.input_scales || weight.before.hadamard || weight.before.rotations ||
-         weight.after.hadamard || blueprint.output_scales;
-}
-
 std::array<int64_t, 2> expanded_shape(const Blueprint& blueprint) {
-  if (has_transforms(blueprint)) return {blueprint.matrix.channels, blueprint.columns()};
+  if (blueprint.has_transforms()) return {blueprint.matrix.channels, blueprint.columns()};
   return {blueprint.out_features(), blueprint.in_features()};
 }
 
@@ -39,7 +33,7 @@ bool expands_exactly(const Blueprint& blueprint, const PackedMatrix& matrix) {
   };
   const bool has_one_scale = !weight.outer_scale && !weight.final_scale && !weight.scale.divides &&
                              weight.rounding == Rounding::kNone;
-  return !has_transforms(blueprint) && has_one_scale &&
+  return !blueprint.has_transforms() && has_one_scale &&
          std::ranges::all_of(matrix.records(), decodes_exactly);
 }
 

@@ -15,11 +15,8 @@
 // of its rows, as an embedding does.
 namespace bitkiln::cuda {
 
-// Whether a transform mixes or scales the inputs or outputs. If so, only the matrix between the
-// transforms is expanded, with its padding.
-bool has_transforms(const Blueprint& blueprint);
-
-// [outputs, inputs]
+// [outputs, inputs]. Of a weight with transforms, only the matrix between them is expanded, with
+// its padding.
 std::array<int64_t, 2> expanded_shape(const Blueprint& blueprint);
 
 // Whether the result has the reference's bits. Otherwise it is the matrix as a multiplication sees

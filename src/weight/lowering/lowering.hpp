@@ -57,6 +57,12 @@ struct Blueprint {
   int64_t out_features() const { return outline.out_features; }
   int64_t columns() const { return outline.codes.columns(); }
 
+  // Whether a transform mixes or scales the inputs or outputs.
+  bool has_transforms() const {
+    return input_scales || outline.before.hadamard || outline.before.rotations ||
+           outline.after.hadamard || output_scales;
+  }
+
   // Equal for equal blueprints, and only for them.
   std::string key() const;
 };
