@@ -83,9 +83,9 @@ def test_every_format_loads(tmp_path, load):
     vectors = [vector for vector in vectors if "dynamic" not in vector.stored.config]
     for index, vector in enumerate(vectors):
         n, k = vector.stored.weight.shape
-        path = write_dense(
-            tmp_path / str(index), hidden_size=n, intermediate_size=k, num_hidden_layers=1
-        )
+        sizes = {"hidden_size": n, "intermediate_size": k, "num_hidden_layers": 1}
+        one_head = {"num_attention_heads": 1, "num_key_value_heads": 1}  # n may be odd
+        path = write_dense(tmp_path / str(index), **sizes, **one_head)
         tensors = read_tensors(path)
         del tensors[f"{BLOCK}.mlp.down_proj.weight"]
         for leaf, tensor in vector.stored.tensors.items():
