@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -37,6 +38,12 @@ class Embedding(PackedModule, nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_traced():
             return self._rows(input)
+        if self.like.requires_grad and torch.is_grad_enabled():
+            warnings.warn(
+                f"{self._name} is packed, and so is not trained. To train it, first call "
+                "model.set_input_embeddings(model.get_input_embeddings().dense())",
+                stacklevel=2,
+            )
         self._holder._follow_packed_tensor()
         with naming(self._name, RuntimeError):
             if input.dtype not in (torch.int64, torch.int32):
@@ -52,7 +59,16 @@ class Embedding(PackedModule, nn.Embedding):
 
     def dense(self, dtype: torch.dtype | None = None) -> nn.Embedding:
         """The module that this one stands for, with the exact weight, which can be trained."""
-        return self._dense_with(self.dequantize(dtype or self.like.dtype))
+        is_scaled = hasattr(self, "embed_scale")
+        settings: dict[str, Any] = {"embed_scale": self.embed_scale} if is_scaled else {}
+        with torch.device("meta"):
+            dense = self.dense_class(
+                self.num_embeddings, self.embedding_dim, self.padding_idx, **settings
+            )
+        dense.weight = nn.Parameter(self.dequantize(dtype or self.like.dtype))
+        if is_scaled:
+            dense.embed_scale = torch.tensor(self.embed_scale, device=self._device)
+        return dense.train(self.training)
 
     def prepare(self, dtype: torch.dtype) -> None:
         self._holder._follow_packed_tensor()
@@ -106,17 +122,6 @@ class Embedding(PackedModule, nn.Embedding):
     def _rounded_scale(self) -> torch.Tensor:
         scale = getattr(self, "embed_scale", 1.0)
         return torch.tensor(scale, dtype=torch.float32, device="cpu").to(self.like.dtype)
-
-    def _dense_with(self, weight: torch.Tensor) -> nn.Embedding:
-        settings: dict[str, Any] = {"padding_idx": self.padding_idx}
-        if hasattr(self, "embed_scale"):
-            settings["embed_scale"] = self.embed_scale
-        with torch.device("meta"):
-            dense = self.dense_class(self.num_embeddings, self.embedding_dim, **settings)
-        dense.weight = nn.Parameter(weight)
-        if hasattr(self, "embed_scale"):
-            dense.embed_scale = torch.tensor(self.embed_scale, device=weight.device)
-        return dense.train(self.training)
 
     def _state_keys(self) -> list[str]:
         return ["quantized_weight"]

@@ -169,7 +169,7 @@ def test_what_is_claimed_and_what_is_refused(tmp_path, load):
         ("qwen2", "exl3", {"enforce_eager": True}),
         ("qwen3_moe", "awq", {"enforce_eager": True}),
         ("qwen3_moe", "act-order", {"tensor_parallel_size": 2, "enforce_eager": True}),
-        ("llama", "gguf", {}),
+        ("qwen2", "gguf", {}),
         ("qwen3_moe", "gguf", {"tensor_parallel_size": 2, "enforce_eager": True}),
     ],
     ids=[

@@ -144,6 +144,15 @@ def test_a_dequantized_model_is_saved_whole(pair, tmp_path):
     assert relative_error(logits(saved), logits(pair[1])) <= 2e-5
 
 
+def test_only_a_dense_embedding_is_trained(pair):
+    model = load(pair).requires_grad_()
+    with pytest.warns(UserWarning, match="embed_tokens is packed, and so is not trained"):
+        model(PROMPT)
+    model.set_input_embeddings(model.get_input_embeddings().dense())
+    model(PROMPT, labels=PROMPT).loss.backward()
+    assert model.get_input_embeddings().weight.grad[PROMPT[0, 1]].any()
+
+
 def test_a_traced_embedding_gives_the_same_rows(pair):
     embedding = load(pair).get_input_embeddings()
     compiled = torch.compile(embedding, backend="eager", fullgraph=True)
