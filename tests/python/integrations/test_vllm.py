@@ -80,7 +80,12 @@ def jobs_for(pair, **settings):
 
 def test_every_format_loads(tmp_path, load):
     vectors = [layer_vector(name) for name in layer_vector_names()]
-    vectors = [vector for vector in vectors if "dynamic" not in vector.stored.config]
+    # These configs name the layer, or would transform the dense ones too.
+    vectors = [
+        vector
+        for vector in vectors
+        if not any(map(vector.stored.config.get, ("dynamic", "transform_config")))
+    ]
     for index, vector in enumerate(vectors):
         n, k = vector.stored.weight.shape
         sizes = {"hidden_size": n, "intermediate_size": k, "num_hidden_layers": 1}
