@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "base/dtype.hpp"
-#include "weight/weight.hpp"
+#include "weight/element.hpp"
 
 // EXL3's trellis codes. A tile of 16 channels by 16 columns is a circular string of 256 · bits
 // bits. Each weight is a hash of the 16 bits that end where its own code ends.

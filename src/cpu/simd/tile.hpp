@@ -69,6 +69,26 @@ struct Tile {
     }
   }
 
+  // The same sums for a source that decodes four cells at once, and so leaves registers for only
+  // one vector's.
+  template <int kCells, class Source>
+  BITKILN_INLINE void accumulate_by_quads(const Source& source, const uint32_t* x) {
+    static_assert(kBatch == 1 && kChains == 1);
+    BITKILN_UNROLL
+    for (int first = 0; first < kCells; first += 4) {
+      BITKILN_UNROLL
+      for (int i = 0; i < 4 * kVectors; ++i) {
+        const U32 weights = source.at(i / 4, first + i % 4);
+        BITKILN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          auto sum = Arithmetic::dot(sums[r][i / 4], &weights, x + r * kRowCells + first + i % 4);
+          obscure(sum);  // or else the compiler decodes first
+          sums[r][i / 4] = sum;
+        }
+      }
+    }
+  }
+
   template <bool kHasOffsets>
   BITKILN_INLINE void add_to(float* totals, const UnitTerms* terms, const float* scales,
                              const float* offsets) const {
@@ -165,7 +185,11 @@ void multiply_fused(const SpanProduct& product) {
         const uint32_t* x = product.x + static_cast<unsigned>(slot) / Arithmetic::kDepth;
         with_chunk<Arithmetic, Codes>(
             product, channel, slot, [&](const auto& chunk) __attribute__((always_inline)) {
-              tile.template accumulate<kChunk / Arithmetic::kDepth>(chunk, x);
+              if constexpr (requires { requires Codes::kDecodesWholeQuads; }) {
+                tile.template accumulate_by_quads<kChunk>(chunk, x);
+              } else {
+                tile.template accumulate<kChunk / Arithmetic::kDepth>(chunk, x);
+              }
             });
       } while ((slot += kChunk) < end);
       tile.end_unit(product, 0, channel, unit);

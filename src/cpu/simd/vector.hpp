@@ -90,6 +90,8 @@ BITKILN_INLINE U32 lane_numbers() {
 //   choose(v, bit, set, clear)    each byte of `set` where that of v has the bit, else of `clear`
 //   load_bytes, load_signed_bytes kLanes bytes, widened to U32 and to I16
 //   byte_times_128(pairs, index)  of the low or high signed byte of each 16-bit lane
+//   low_half_times(v, factor)     of the signed low half of each lane
+//   sum_of_bytes(v)               of each lane's four unsigned bytes
 //   widen, narrow, narrow_bytes   between 32-bit lanes and their low halves or bytes
 //   from_half, to_half            between fp32 and the bits of fp16
 //   gather(source, index)         zero where the index is negative

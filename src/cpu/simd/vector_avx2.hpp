@@ -54,6 +54,15 @@ BITKILN_INLINE I16 byte_times_128(I16 pairs, int index) {
   return as<I16>(_mm_maddubs_epi16(factors, as<__m128i>(pairs)));
 }
 
+BITKILN_INLINE I32 low_half_times(U32 v, uint16_t factor) {
+  return as<I32>(_mm256_madd_epi16(as<__m256i>(v), _mm256_set1_epi32(factor)));
+}
+
+BITKILN_INLINE I32 sum_of_bytes(U32 v) {
+  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(v), _mm256_set1_epi8(1));
+  return as<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
 BITKILN_INLINE U32 widen(I16 v) { return as<U32>(_mm256_cvtepu16_epi32(as<__m128i>(v))); }
 
 BITKILN_INLINE I16 narrow(U32 v) {

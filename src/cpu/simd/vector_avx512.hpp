@@ -57,6 +57,15 @@ BITKILN_INLINE I16 byte_times_128(I16 pairs, int index) {
   return as<I16>(_mm256_maddubs_epi16(factors, as<__m256i>(pairs)));
 }
 
+BITKILN_INLINE I32 low_half_times(U32 v, uint16_t factor) {
+  return as<I32>(_mm512_madd_epi16(as<__m512i>(v), _mm512_set1_epi32(factor)));
+}
+
+BITKILN_INLINE I32 sum_of_bytes(U32 v) {
+  const __m512i pairs = _mm512_maddubs_epi16(as<__m512i>(v), _mm512_set1_epi8(1));
+  return as<I32>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
 BITKILN_INLINE U32 widen(I16 v) {
   return as<U32>(_mm512_maskz_cvtepu16_epi32(kAll, as<__m256i>(v)));
 }

@@ -29,6 +29,14 @@ BITKILN_INLINE Bytes choose(Bytes v, uint8_t bit, Bytes set, Bytes clear) {
   return (v & bit) != 0 ? set : clear;
 }
 
+BITKILN_INLINE I32 low_half_times(U32 v, uint16_t factor) {
+  return vmull_n_s16(vmovn_s32(as<I32>(v)), static_cast<int16_t>(factor));
+}
+
+BITKILN_INLINE I32 sum_of_bytes(U32 v) {
+  return as<I32>(vdotq_u32(U32{}, as<Bytes>(v), vdupq_n_u8(1)));
+}
+
 BITKILN_INLINE U32 widen(I16 v) { return vmovl_u16(as<uint16x4_t>(v)); }
 BITKILN_INLINE I16 narrow(U32 v) { return as<I16>(vmovn_u32(v)); }
 

@@ -7,6 +7,7 @@ namespace bitkiln::cpu::BITKILN_ISA {
 // Element::kTable. Its values need not fit a narrower type, so only the fp32 engine has it.
 struct TableCodes : Quads<4> {
   static constexpr bool kTakesTable = true;
+  static constexpr bool kDecodesWholeQuads = kLanes < kTableEntries;
   static constexpr int kCentre = 0;
   static constexpr float kFactor = 1;
 

@@ -8,26 +8,25 @@
 // are the 16 slots of two channels, 8 apart.
 namespace bitkiln::cpu::BITKILN_ISA {
 
-// The fp16 number that the 3inst and mcg codebooks make of a hash's top half. It is always normal.
-BITKILN_INLINE F32 hashed_half(U32 hash) {
+// The fp16 number that the 3inst and mcg codebooks make of half of a hash, which comes extended by
+// its sign and shifted left by 13. It is always normal.
+BITKILN_INLINE F32 hashed_half(I32 shifted) {
   constexpr uint32_t kRebias = (127 - 15) << 23;
   constexpr uint32_t kFlipped = (0x3B60 << 13) + kRebias;
-  return as<F32>((as<U32>(as<I32>(hash) >> 3) & 0x81FFE000) ^ kFlipped);
+  return as<F32>((as<U32>(shifted) & 0x81FFE000) ^ kFlipped);
 }
 
 template <Element kCodebook>
 BITKILN_INLINE F32 unrounded_trellis_value(U32 state) {
   if constexpr (kCodebook == Element::kTrellisMul1 || kCodebook == Element::kTrellisMul1Half) {
     const U32 hash = state * trellis::kMul1Multiplier;
-    const U32 pairs = (hash & 0x00FF00FF) + (hash >> 8 & 0x00FF00FF);
     constexpr float kStep = 1774 * 0x1p-18F;
-    return fma(to_float((pairs + (pairs << 16)) >> 16), splat(kStep),
-               splat(1024 * kStep - 1329.0F / 128));
+    return fma(to_float(sum_of_bytes(hash)), splat(kStep), splat(1024 * kStep - 1329.0F / 128));
   } else {
     const U32 hash = kCodebook == Element::kTrellisMcg
                          ? state * trellis::kMcgMultiplier
                          : state * trellis::k3InstMultiplier + trellis::k3InstIncrement;
-    return hashed_half(hash) + hashed_half(hash << 16);
+    return hashed_half(as<I32>(hash) >> 3) + hashed_half(low_half_times(hash, 1 << 13));
   }
 }
 
