@@ -1,1 +1,1 @@
-bitkiln_component(base PUBLIC bitkiln::fmt Threads::Threads)
+bitkiln_component(base PUBLIC bitkiln::fmt Threads::Threads PRIVATE bitkiln::xxhash)

@@ -1,1 +1,1 @@
-bitkiln_component(builder COLD PUBLIC bitkiln_jit PRIVATE bitkiln::json bitkiln::xxhash)
+bitkiln_component(builder COLD PUBLIC bitkiln_jit PRIVATE bitkiln::json)

@@ -9,6 +9,7 @@ function(bitkiln_cpu_kernels isa)
   target_compile_definitions(bitkiln_cpu_${isa} PRIVATE BITKILN_ISA=${isa})
   # The kernels rely on unrolling and on constants, so they are optimised in every kind of build.
   target_compile_options(bitkiln_cpu_${isa} PRIVATE -O2 -Wall -Wextra -ffp-contract=off ${ARG_FLAGS})
+  bitkiln_gcc_options(bitkiln_cpu_${isa} ${idle_passes})
   target_sources(bitkiln_cpu PRIVATE $<TARGET_OBJECTS:bitkiln_cpu_${isa}>)
   set_property(TARGET bitkiln_cpu APPEND PROPERTY BITKILN_ISAS ${isa})
 endfunction()
@@ -20,6 +21,9 @@ set_source_files_properties(${engines} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp step_elements.cpp
                step_products.cpp trellis_row.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  # These take a third of GCC's time, and find nothing to gain in loops that are unrolled by hand.
+  set(idle_passes -fno-code-hoisting -fno-dse -fno-gcse -fno-schedule-insns2 -fno-tree-dse
+                  -fno-tree-pre -fno-tree-pta -fno-tree-vrp --param=max-combine-insns=3)
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)
   bitkiln_cpu_kernels(avx2 FLAGS ${avx2} SOURCES ${everything})

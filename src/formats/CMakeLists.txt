@@ -1,3 +1,3 @@
 bitkiln_component(formats
   PUBLIC bitkiln_weight
-  PRIVATE bitkiln::json bitkiln::pcre2 bitkiln::xxhash)
+  PRIVATE bitkiln::json bitkiln::pcre2)

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
@@ -11,22 +10,10 @@
 #include <system_error>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
 
 namespace bitkiln::jit {
 namespace {
-
-class Hasher {
- public:
-  Hasher() { XXH3_128bits_reset(&state_); }
-  void add(std::string_view bytes) { XXH3_128bits_update(&state_, bytes.data(), bytes.size()); }
-  std::string finish() const {
-    const XXH128_hash_t hash = XXH3_128bits_digest(&state_);
-    return text("{:016x}{:016x}", hash.high64, hash.low64);
-  }
-
- private:
-  XXH3_state_t state_{};
-};
 
 template <class Consumer>
 bool read_pieces(const fs::path& path, const Consumer& consume) {

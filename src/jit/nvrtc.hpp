@@ -4,12 +4,9 @@
 #include <string>
 #include <string_view>
 
-namespace bitkiln::jit {
+#include "jit/source_file.hpp"
 
-struct SourceFile {
-  std::string_view name;  // as an #include spells it
-  std::string_view text;
-};
+namespace bitkiln::jit {
 
 struct CubinRequest {
   std::string label;  // for people: the log and the cache's listing

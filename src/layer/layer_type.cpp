@@ -1,7 +1,5 @@
 #include "layer/layer_type.hpp"
 
-#include <xxhash.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -9,6 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/hash.hpp"
 #include "cpu/linear/backend.hpp"
 #include "cuda/linear/backend.hpp"
 
@@ -58,7 +57,7 @@ int64_t id_of(const std::string& key, int32_t device_type, const LayerOptions& o
       text("{} {} {} {} {}", device_type, static_cast<int>(options.activations),
            options.batch_invariant, options.gate_and_up, key);
   // torch reserves the most negative integers for symbolic ones.
-  return static_cast<int64_t>(XXH3_64bits(identity.data(), identity.size()) >> 2);
+  return static_cast<int64_t>(hash_bytes(identity.data(), identity.size()) >> 2);
 }
 
 void check_host_memory(const LayerType& type, std::span<const std::byte> packed) {

@@ -1,1 +1,1 @@
-bitkiln_component(weight PUBLIC bitkiln_base PRIVATE bitkiln::xxhash)
+bitkiln_component(weight PUBLIC bitkiln_base)

@@ -1,12 +1,11 @@
 #include "formats/writers/fingerprint.hpp"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <array>
 #include <span>
 #include <vector>
 
+#include "base/hash.hpp"
 #include "weight/float_rows.hpp"
 
 namespace bitkiln {
@@ -18,13 +17,13 @@ using Summary = std::vector<uint64_t>;
 template <class T>
 uint64_t hash_of_row(std::span<const T> row) {
   const bool is_uniform = std::equal(row.begin() + 1, row.end(), row.begin());
-  return XXH3_64bits(row.data(), sizeof(T) * (is_uniform ? 1 : row.size()));
+  return hash_bytes(row.data(), sizeof(T) * (is_uniform ? 1 : row.size()));
 }
 
 uint64_t hash_of_floats(const Tensor& tensor, int64_t count) {
   std::vector<float> values(tensor ? count : 0);
   if (tensor) load_floats(tensor, 0, values);
-  return XXH3_64bits(values.data(), sizeof(float) * values.size());
+  return hash_bytes(values.data(), sizeof(float) * values.size());
 }
 
 uint64_t hash_of_bytes(const Tensor& tensor) {
@@ -83,7 +82,7 @@ bool permutes_inputs(const Weight& weight) {
   return permutation && permutation != consecutive_groups(permutation.size(), 1);
 }
 
-uint64_t fingerprint(const void* data, int64_t bytes) { return XXH3_64bits(data, bytes); }
+uint64_t fingerprint(const void* data, int64_t bytes) { return hash_bytes(data, bytes); }
 
 uint64_t fingerprint(const Weight& weight) {
   const Codes& codes = weight.codes;
@@ -118,7 +117,7 @@ uint64_t fingerprint(const Weight& weight) {
       before.rounds_to_int8);
   add(weight.after.hadamard.block, weight.after.hadamard.outer);
   add(hash_of_floats(weight.after.scales, channels));
-  return XXH3_64bits(summary.data(), sizeof(uint64_t) * summary.size());
+  return hash_bytes(summary.data(), sizeof(uint64_t) * summary.size());
 }
 
 }  // namespace bitkiln
