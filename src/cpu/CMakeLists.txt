@@ -21,9 +21,8 @@ set_source_files_properties(${engines} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(everything rows.cpp transforms.cpp fp32_engine.cpp int8_engine.cpp step_elements.cpp
                step_products.cpp trellis_row.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  # These take a third of GCC's time, and find nothing to gain in loops that are unrolled by hand.
-  set(idle_passes -fno-code-hoisting -fno-dse -fno-gcse -fno-schedule-insns2 -fno-tree-dse
-                  -fno-tree-pre -fno-tree-pta -fno-tree-vrp --param=max-combine-insns=3)
+  # These take a sixth of GCC's time, and find nothing to gain in loops that are unrolled by hand.
+  set(idle_passes -fno-dse -fno-gcse -fno-tree-dse -fno-tree-pta --param=max-combine-insns=3)
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)
   bitkiln_cpu_kernels(avx2 FLAGS ${avx2} SOURCES ${everything})

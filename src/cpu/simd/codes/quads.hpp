@@ -48,10 +48,12 @@ struct Quads {
   BITKILN_INLINE static U32 unmasked(const std::byte* codes, int channel, Slot slot,
                                      int first_byte) {
     const Place place(codes, channel, slot);
-    if (place.fits()) return load<U32>(place.word) >> (place.shift + 8 * first_byte);
-    const U32 low = load<U32>(place.word) >> place.shift;
-    const U32 high = place.rest();
-    return (high ^ ((low ^ high) & kEachByte * (0xFFU >> place.shift))) >> (8 * first_byte);
+    U32 bits = load<U32>(place.word) >> place.shift;
+    if (!place.fits()) {
+      const U32 high = place.rest();
+      bits = high ^ ((bits ^ high) & kEachByte * (0xFFU >> place.shift));
+    }
+    return bits >> (8 * first_byte);
   }
 
   BITKILN_INLINE static U32 quad(const std::byte* codes, int channel, Slot slot) {
