@@ -43,7 +43,7 @@ class Group:
 
     def bias(self, only: FusedPart | None = None) -> torch.Tensor | None:
         """A new tensor with the parts' biases as they are now, or with just one of them."""
-        biases = [p.bias if only is None or p is only else None for p in self.parts]
+        biases = [p._current_bias() if only is None or p is only else None for p in self.parts]
         present = [bias for bias in biases if bias is not None]
         if not present:
             return None

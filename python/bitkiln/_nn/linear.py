@@ -16,7 +16,13 @@ from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error, naming
 from bitkiln._layout import Options
 from bitkiln._nn.gradients import expand
-from bitkiln._nn.operators import differentiable_linear, is_traced, linear_untraced, traced_linear
+from bitkiln._nn.operators import (
+    differentiable_linear,
+    is_traced,
+    linear_untraced,
+    recorded_linear,
+    traced_linear,
+)
 from bitkiln._nn.packed import WAS_READ, PackedModule
 from bitkiln._nn.placeholder import WeightPlaceholder
 
@@ -113,6 +119,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
             bias = self.bias
         return self._multiply(input, bias)
 
+    def _current_bias(self) -> torch.Tensor | None:
+        return self._parameters["bias"] if "bias" in self._parameters else self.bias
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The exact dense [N, K] weight, transforms included, on the layer's device."""
         with naming(self._name):
@@ -194,16 +203,18 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         if (
             is_dynamo_compiling()
             or not hasattr(packed, WAS_READ)
-            or getattr(x, "requires_grad", True)
-            or _is_any_autocast_enabled()
-            or (bias is not None and bias.requires_grad)
+            or type(x) is not torch.Tensor
             or forward_ad._current_level >= 0
             or _are_functorch_transforms_active()
             or _is_tracing()
         ):
             return self._call_packed(self._run, x, bias)
+        if _is_any_autocast_enabled():
+            x = self._autocast(x)
+        is_learning = x.requires_grad or (bias is not None and bias.requires_grad)
+        multiply = recorded_linear if is_learning else linear_untraced
         try:
-            y: torch.Tensor = linear_untraced(x, packed, bias, layer_type.id, True)
+            y: torch.Tensor = multiply(x, packed, bias, layer_type.id, True)
         except RuntimeError as error:
             raise Error(f"{self._name}: {error}") from None
         return y

@@ -101,15 +101,36 @@ class _DifferentiableLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             (packed,) = ctx.saved_tensors
             if _is_plain_backward(gradient):
-                for_x = gradients.input_gradient(
-                    gradient, packed.to(gradient.device), ctx.layer_type
-                )
+                resident = packed if packed.is_cuda else packed.to(gradient.device)
+                for_x = gradients.input_gradient(gradient, resident, ctx.layer_type)
             else:
                 apply, transpose = _linear_maps(ctx.layer_type)
                 for_x = backward_map(transpose, apply, gradient, packed)
         if ctx.needs_input_grad[2]:
             for_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
         return for_x, None, for_bias, None, None
+
+
+class _PlainLinear(_DifferentiableLinear):
+    """For a plain tensor on the weight's device, which nothing traces or transforms."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        packed: torch.Tensor,
+        bias: torch.Tensor | None,
+        layer_type: int,
+        settled: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(packed)
+        ctx.layer_type = layer_type
+        y: torch.Tensor = linear_untraced(x, packed, bias, layer_type, settled)
+        return y
+
+
+# Without the Python wrapper, which only torch.func needs. A LoRA step is bound by the host's time.
+recorded_linear = super(torch.autograd.Function, _PlainLinear).apply  # type: ignore[attr-defined]
 
 
 @torch.library.register_fake("bitkiln::experts")

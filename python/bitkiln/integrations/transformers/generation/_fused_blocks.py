@@ -17,6 +17,7 @@ from torch import nn
 from bitkiln._nn.fusion import Group
 from bitkiln.integrations.transformers.generation._hooks import (
     has_global_hooks,
+    is_any_intercepted,
     is_intercepted,
     is_known_code,
 )
@@ -71,9 +72,8 @@ class _StandIn:
     """A module as it is, but for some of its children."""
 
     def __init__(self, module: nn.Module, children: dict[str, Any]) -> None:
-        object.__setattr__(self, "_module", module)
-        for name, child in children.items():
-            object.__setattr__(self, name, child)
+        # A child that is found here costs no failed lookup, which is slow.
+        vars(self).update(module._modules, _module=module, **children)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -81,6 +81,7 @@ class _StandIn:
     # A user's attention function is given the stand-in, and may keep notes on or under it.
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
+        vars(self).pop(name, None)
 
     def __hash__(self) -> int:
         return hash(self._module)
@@ -96,13 +97,19 @@ def _is_plain_lora(child: Any) -> bool:
     return is_lora and not child.lora_variant and not child.merged
 
 
+def _with_base_layer(lora: Any, base_layer: Callable[..., Any]) -> Any:
+    """A shallow copy, for a forward that changes nothing in its layer."""
+    twin = object.__new__(type(lora))
+    vars(twin).update(vars(lora), **lora._modules | {"base_layer": base_layer})
+    return twin
+
+
 def _undisturbed_group(children: list[Any]) -> Group | None:
     """The children's group, unless calling one of them might do more than multiply."""
     group = Group.leading([c.base_layer if _is_plain_lora(c) else c for c in children])
     if group is None or has_global_hooks():
         return None
-    modules = (module for child in children[: len(group.parts)] for module in child.modules())
-    return None if any(is_intercepted(module) for module in modules) else group
+    return None if is_any_intercepted(children[: len(group.parts)]) else group
 
 
 class _Product:
@@ -119,10 +126,10 @@ class _Product:
         share = self._shares[index]
         return share.clone(memory_format=torch.contiguous_format) if self._copies else share
 
-    def in_place_of(self, child: Any, index: int) -> Callable[..., Any]:
+    def in_place_of(self, child: Any, index: int) -> Any:
         share = functools.partial(self.share, index)
         if _is_plain_lora(child):
-            return functools.partial(type(child).forward, _StandIn(child, {"base_layer": share}))
+            return _with_base_layer(child, share).forward
         return share
 
 
@@ -138,7 +145,7 @@ def fusing_class(base: Any) -> Any:
         if group is None:
             return base.forward(self, *arguments, **keywords)
         # A hook on a later child, such as the activation, expects a tensor of its own.
-        product = _Product(group, copies=any(is_intercepted(child) for child in self.children()))
+        product = _Product(group, copies=any(map(is_intercepted, self.children())))
         shares = {names[i]: product.in_place_of(children[i], i) for i in range(len(group.parts))}
         return known_forward(_StandIn(self, shares), *arguments, **keywords)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -28,13 +29,25 @@ def is_known_class(kind: Any) -> bool:
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether the module has a hook, or a forward of its own as accelerate's hooks give it."""
+    hooks = module._forward_hooks
     return bool(
         module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-        or any(module_of(hook) != _IDLE_HOOKS for hook in module._forward_hooks.values())
+        or (hooks and any(module_of(hook) != _IDLE_HOOKS for hook in hooks.values()))
     )
+
+
+def is_any_intercepted(modules: Iterable[Any]) -> bool:
+    """The same for these and all within them. It runs in every call, and modules() is far slower."""
+    pending = list(modules)
+    for module in pending:
+        if module is not None:
+            if is_intercepted(module):
+                return True
+            pending += module._modules.values()
+    return False
 
 
 def has_global_hooks() -> bool:
