@@ -41,6 +41,7 @@ constexpr std::array kConstants{
     Constant{"shared_read_per_row_group", &Costs::shared_read_per_row_group},
     Constant{"bulk_copy_per_kib", &Costs::bulk_copy_per_kib},
     Constant{"async_copy_per_kib", &Costs::async_copy_per_kib},
+    Constant{"multicast_saving_per_kib", &Costs::multicast_saving_per_kib},
     Constant{"issue_copy", &Costs::issue_copy},
     Constant{"issue_stage", &Costs::issue_stage},
     Constant{"write_per_kib", &Costs::write_per_kib},

@@ -1,10 +1,12 @@
 // Times the schedule table's candidates, and variations of the fastest, and prints them as CSV: the
 // data behind the cost model. Settings are words such as shapes=4096x4096,4096x6144 and rows=1,16.
+// With saved=PREFIX, a shape's weight is the state dict's bytes in the file PREFIX4096x4096.
 // With fit=1 it then prints the model's constants, fitted to the candidates' times.
 
 #include <algorithm>
 #include <cstdio>
 #include <deque>
+#include <fstream>
 #include <map>
 #include <sstream>
 
@@ -13,12 +15,14 @@
 #include "cuda/linear/schedule/cost_model.hpp"
 #include "fit.hpp"
 #include "trial_layer.hpp"
+#include "weight/archive.hpp"
 
 namespace bitkiln::tune {
 namespace {
 
 using cuda::Engine;
 using cuda::KernelShape;
+using cuda::Multicast;
 using cuda::Problem;
 using cuda::Scaling;
 using cuda::Schedule;
@@ -43,14 +47,27 @@ class Settings {
     for (int value = 0; stream >> value;) all.push_back(value);
     return all;
   }
+  const std::string& words(const std::string& name) const { return values_.at(name); }
   int number(const std::string& name) const { return numbers(name).at(0); }
 
  private:
-  std::map<std::string, std::string> values_{
-      {"shapes", "4096x4096"}, {"rows", "1,16,128"}, {"candidates", "20"}, {"varied", "1"},
-      {"bits", "4"},           {"group", "128"},     {"zeros", "0"},       {"bf16", "0"},
-      {"portable", "0"},       {"rounds", "1"},      {"fp8", "0"},         {"bytes", "0"},
-      {"exl2", "0"},           {"exl3", "0"},        {"qqq", "0"},         {"fit", "0"}};
+  std::map<std::string, std::string> values_{{"shapes", "4096x4096"},
+                                             {"rows", "1,16,128"},
+                                             {"candidates", "20"},
+                                             {"varied", "1"},
+                                             {"bits", "4"},
+                                             {"group", "128"},
+                                             {"zeros", "0"},
+                                             {"bf16", "0"},
+                                             {"portable", "0"},
+                                             {"rounds", "1"},
+                                             {"fp8", "0"},
+                                             {"bytes", "0"},
+                                             {"exl2", "0"},
+                                             {"exl3", "0"},
+                                             {"qqq", "0"},
+                                             {"fit", "0"},
+                                             {"saved", ""}};
 };
 
 struct Trial {
@@ -83,6 +100,22 @@ std::vector<Trial> variations_of(const Problem& problem, const Schedule& base, i
   const KernelShape& shape = base.shape;
   const int stride = shape.k_slices / shape.stage_blocks;
   vary("same", [](Schedule&, KernelShape&) {});
+  for (const Multicast multicast : {Multicast::kNone, Multicast::kWeights, Multicast::kX}) {
+    if (multicast == shape.multicast || !shape.persistent() ||
+        shape.engine != Engine::kWarpgroups ||
+        (multicast == Multicast::kX && shape.byte_operands) ||
+        (multicast == Multicast::kWeights && rows <= shape.rows))
+      continue;
+    vary(text("multicast={}", static_cast<int>(multicast)),
+         [&](Schedule&, KernelShape& s) { s.multicast = multicast; });
+  }
+  if (problem.format.segments[0].element == Element::kTable) {
+    vary("table", [&](Schedule& p, KernelShape& s) {
+      s.table_in_shared = !s.table_in_shared;
+      cuda::fit_rings(problem, s);
+      p.window = std::min(p.window, s.weight_stages);
+    });
+  }
   for (const int step : {-2, -1, 1, 2}) {
     vary(text("window{:+}", step), [&](Schedule& p, KernelShape&) { p.window += step; });
   }
@@ -149,6 +182,11 @@ void time_waiting(std::vector<Case>& cases, const Stopwatch& stopwatch, int roun
 }
 
 Weight weight_of(const Settings& settings, int k, int n) {
+  if (const std::string& prefix = settings.words("saved"); !prefix.empty()) {
+    std::ostringstream file;
+    file << std::ifstream(text("{}{}x{}", prefix, k, n), std::ios::binary).rdbuf();
+    return unarchive(std::as_bytes(std::span(file.view())));
+  }
   if (settings.number("exl2") != 0)
     return testing::random_mixed_weight({{k / 8, 5, 16}, {k - k / 8, 4, 8}}, n);
   const testing::IntegerWeightSpec spec{k, n, settings.number("bits"), settings.number("group"),

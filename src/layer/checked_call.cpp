@@ -82,7 +82,7 @@ int64_t check_packed_weights(const LayerType& type, const bitkiln_tensor& weight
 
 CheckedCall::CheckedCall(const bitkiln_packed& packed, const bitkiln_tensor* x,
                          const bitkiln_tensor* ids, const bitkiln_tensor* y,
-                         const bitkiln_call* given)
+                         const bitkiln_call* given, bool is_gated)
     : type_(find_layer_type(packed.type)),
       given_(given != nullptr ? *given : bitkiln_call{}),
       threads_(given_.threads) {
@@ -97,7 +97,7 @@ CheckedCall::CheckedCall(const bitkiln_packed& packed, const bitkiln_tensor* x,
   const Rows rows = rows_of(x->ndim, x->shape, x->strides, type_.blueprint.in_features());
   if (rows.count > 0 && !rows.stride) fail("the rows of x must be contiguous and evenly spaced");
   leading = ids != nullptr ? check_ids(*ids, *x) : leading.first(leading.size() - 1);
-  check_output(required(y, "y"), *x, leading, outputs);
+  check_output(required(y, "y"), *x, leading, is_gated ? outputs / 2 : outputs);
 
   if (ids != nullptr) {
     routing_ = {ids->data, dtype_of(ids->dtype), x->ndim == 2 ? leading[1] : 1, count,
@@ -121,19 +121,20 @@ int64_t CheckedCall::workspace_bytes() const {
   return bytes == 0 ? 0 : bytes + type_.alignment();
 }
 
+const Call& CheckedCall::with_workspace(std::byte* own) {
+  auto* workspace = own != nullptr ? own : static_cast<std::byte*>(given_.workspace);
+  const int64_t offered = workspace != nullptr ? given_.workspace_bytes : 0;
+  if (own == nullptr && offered < workspace_bytes())
+    fail("the call needs a workspace of {} bytes, but was given {}", workspace_bytes(), offered);
+  call_.workspace = workspace + -reinterpret_cast<uintptr_t>(workspace) % type_.alignment();
+  return call_;
+}
+
 void CheckedCall::multiply() {
   if (!has_rows()) return;
-  const int64_t needed = workspace_bytes();
-  auto* workspace = static_cast<std::byte*>(given_.workspace);
-  std::shared_ptr<std::byte> own;
-  if (needed > 0 && workspace == nullptr && !type_.on_gpu()) {
-    own = allocate_on_host(needed);
-    workspace = own.get();
-  } else if (const int64_t offered = workspace ? given_.workspace_bytes : 0; offered < needed) {
-    fail("the call needs a workspace of {} bytes, but was given {}", needed, offered);
-  }
-  call_.workspace = workspace + -reinterpret_cast<uintptr_t>(workspace) % type_.alignment();
-  type_.backend->multiply(call_);
+  const int64_t needed = given_.workspace == nullptr && !type_.on_gpu() ? workspace_bytes() : 0;
+  const std::shared_ptr<std::byte> own = needed > 0 ? allocate_on_host(needed) : nullptr;
+  type_.backend->multiply(with_workspace(own.get()));
 }
 
 }  // namespace bitkiln

@@ -60,10 +60,10 @@ TEST_P(OnGpu, Int8WithEveryNumberOfRows) {
   expect_weights_untouched(random_weight({40000, 64}), {40});
 }
 
-// Warpgroups take turns in whole tiles, and not in the last of a row, where one of them idles.
+// A warpgroup idles in the last tile of a row, and an odd number of row tiles leaves one unpaired.
 TEST_P(OnGpu, Int8InManyTiles) {
   for (const int bits : {4, 8})
-    expect_weights_untouched(random_weight({384, 4176, bits, 128, bits == 4}), {4000});
+    expect_weights_untouched(random_weight({384, 4176, bits, 128, bits == 4}), {3900});
 }
 
 TEST_P(OnGpu, Int8WithOtherIntegerFormats) {

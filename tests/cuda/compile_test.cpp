@@ -62,6 +62,16 @@ TEST_P(ForArch, KernelsForExperts) {
     if (!problem.device.has_wgmma() && shape.rows != 32 && shape.rows != 8) continue;
     expect_clean(multiply_source(problem.format, shape), problem.device);
   }
+  expect_clean(sum_routes_source(Real::kBF16), problem.device);
+}
+
+TEST_P(ForArch, TablesAndFp4) {
+  for (const char* name : {"bitsandbytes/nf4_k256", "fp4/nvfp4_modelopt"}) {
+    const Problem problem =
+        testing::problem_like(testing::load_layer_vector(name).weight, 4096, 4096, GetParam());
+    expect_clean(multiply_source(problem.format, ScheduleTable(problem).choose(16).schedule.shape),
+                 problem.device);
+  }
 }
 
 TEST_P(ForArch, RaggedLayers) {

@@ -16,6 +16,7 @@
 namespace bitkiln::cuda {
 
 inline float float_from_bits(u32 bits) { return std::bit_cast<float>(bits); }
+inline u32 bits_of_float(float value) { return std::bit_cast<u32>(value); }
 
 template <Real kType>
 float float_of_half(u32 pair, int half) {
@@ -70,6 +71,17 @@ inline u32 look_up_bytes(u32 low, u32 high, u32 selector) {
 inline float rounded_product(float a, float b) {
   const volatile float product = a * b;
   return product;
+}
+
+u32 look_up_in_shared(u32 address, u32 word, int index);  // the host has no such memory
+
+constexpr bool kConvertsE4M3 = true;
+
+inline u32 halves_of_e4m3(u32 word, int half) {
+  const auto value = [&](int byte) {
+    return minifloat_to_float(DType::kE4M3, static_cast<uint8_t>(word >> 8 * byte));
+  };
+  return pair_of<Real::kF16>(value(2 * half), value(2 * half + 1));
 }
 
 inline float saturated_ratio(float a, float b) { return std::fmin(std::fmax(a / b, 0.0F), 1.0F); }

@@ -56,6 +56,20 @@ TEST_P(OnGpu, WideAndDeepLayers) {
   expect_matches_on_gpu(random_weight({10944, 2048, 4, 64, false}), {1, 33});
 }
 
+// The last row tile is short, and odd numbers of tiles leave some without a partner.
+TEST_P(OnGpu, PairsOfThreadBlocksShareRows) {
+  int multicasts = 0;
+  for (const int channels : {2304, 4096, 5904}) {
+    const Weight weight = random_weight({1024, channels});
+    const Tensor x = random_normal(DType::kF16, {4000, 1024});
+    const GpuLayer layer(weight);
+    EXPECT_LE(relative_error(layer(x), reference_multiply(weight, x, own_threads())),
+              tolerance(DType::kF16));
+    multicasts += layer.explain(x).find("multicast") != std::string::npos ? 1 : 0;
+  }
+  EXPECT_EQ(multicasts > 0, !GetParam() && cuda::device(0).has_wgmma());
+}
+
 // K slices take turns across runs whose numbers of blocks they do not divide.
 TEST_P(OnGpu, RunsOfSeveralWidths) {
   expect_matches_on_gpu(random_mixed_weight({{96, 8, 128}, {640, 6, 32}, {3328, 3, 4}}, 4096),

@@ -9,6 +9,7 @@
 #include "base/environment.hpp"
 #include "base/error.hpp"
 #include "cuda/linear/expansion.hpp"
+#include "cuda/linear/gated.hpp"
 #include "cuda/linear/launch_sequence.hpp"
 #include "cuda/linear/rounding.hpp"
 
@@ -202,6 +203,13 @@ WarmCounts warm(const Blueprint& blueprint, const LayerOptions& options, DType d
     std::vector<KernelSource> sources =
         backend.sequence_on(target.device, dtype, target.portable)->sources(routed);
     const PackedMatrix matrix = packed_matrix(blueprint, options);
+    // What vLLM's plugin adds for the usual activation.
+    if (can_gate(backend, dtype, {}, target)) {
+      std::ranges::move(gated_sources(backend, dtype, {}, routed, target), back_inserter(sources));
+      if (const int64_t width = blueprint.in_features();
+          width % kNormPiece == 0 && width <= kWidestNorm)
+        sources.push_back(norm_source(activation_type(dtype), static_cast<int>(width)));
+    }
     // A backward pass expands the weight to x's type, and dequantize() by default to float32.
     for (const RecordFormat& record : matrix.records()) {
       for (const Real type : {activation_type(dtype), Real::kF32})

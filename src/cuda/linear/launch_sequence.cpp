@@ -32,6 +32,14 @@ std::vector<KernelSource> LaunchSequence::sources(bool routed) const {
   return all;
 }
 
+std::vector<KernelSource> LaunchSequence::sources(bool routed, const Epilogue& epilogue) const {
+  std::vector<KernelSource> all = product_.sources(routed, epilogue);
+  for (const Stage* stage : stages_) {
+    if (stage != &product_) std::ranges::move(stage->sources(routed), back_inserter(all));
+  }
+  return all;
+}
+
 void LaunchSequence::bind(int device) {
   for (Stage* stage : stages_) stage->bind(device);
 }
@@ -64,14 +72,19 @@ bool LaunchSequence::can_fuse(const Call& call, const Fusion& fusion) const {
          blueprint_.out_features() == int64_t{matrix_.strips()} * kStripChannels;
 }
 
+ScheduleTable::Choice LaunchSequence::choose(const Call& call, const Fusion& fusion) const {
+  return product_.choose(
+      call, fusion,
+      call.routing != nullptr && input_steps_.can_skip(call) && output_steps_.can_skip(call));
+}
+
 // Of a row of y.
 int64_t LaunchSequence::output_bytes(const Fusion& fusion) const {
   return 2 * (blueprint_.out_features() / (fusion.epilogue.activates ? 2 : 1));
 }
 
 Run LaunchSequence::direct_run(const Call& call, int first_route, const Fusion& fusion) const {
-  Run run{call, fusion, product_.choose(call, fusion),
-          weight_arguments(blueprint_, matrix_, call.packed)};
+  Run run{call, fusion, choose(call, fusion), weight_arguments(blueprint_, matrix_, call.packed)};
   if (fusion.epilogue.activates) run.choice.schedule.shape.stages_outputs = false;
   MultiplyArguments& arguments = run.arguments;
   if (call.codes != nullptr)
@@ -92,14 +105,24 @@ Run LaunchSequence::direct_run(const Call& call, int first_route, const Fusion& 
   if (call.routing != nullptr) {
     run.routing = {nullptr, call.routing->expert_stride, first_route,
                    static_cast<int>(call.routing->routes_per_row)};
-    arguments.routed.expert_stride = run.routing.expert_stride;
-    arguments.routed.routes_per_row = run.routing.routes_per_row;
+    arguments.routed = {.counts = nullptr,
+                        .tiles = nullptr,
+                        .sorted = nullptr,
+                        .final_y = static_cast<unsigned short*>(call.y),
+                        .expert_stride = run.routing.expert_stride,
+                        .outputs = static_cast<int>(arguments.y_pitch / 2),
+                        .first_route = first_route,
+                        .routes_per_row = run.routing.routes_per_row,
+                        .settled = fusion.known.exist};
+    arguments.listed = ids_of(*call.routing);
   }
   return run;
 }
 
-void LaunchSequence::multiply(const Call& call, LaunchOrder order, const Fusion& fusion) const {
+KnownRoutes LaunchSequence::multiply(const Call& call, LaunchOrder order,
+                                     const Fusion& fusion) const {
   if (problem_.portable) order = {order.stream};
+  KnownRoutes known;
   for (int64_t row = 0; row < call.rows; row += kMaxLaunchRows) {
     Call part = call;
     part.rows = std::min<int64_t>(kMaxLaunchRows, call.rows - row);
@@ -120,13 +143,17 @@ void LaunchSequence::multiply(const Call& call, LaunchOrder order, const Fusion&
       // Only the first kernel can follow one that writes the weights.
       order.overlaps_previous = order.overlaps_next;
     }
+    // Later runs overwrite the tables of earlier ones.
+    if (call.routing != nullptr && call.rows <= kMaxLaunchRows)
+      known = {true, run.shape().routed ? run.shape().rows : 0, run.shape().short_rows()};
   }
+  return known;
 }
 
 std::string LaunchSequence::explain(const Call& call) const {
   const Call part = first_run(call);
   const Fusion none;
-  const Run run{part, none, product_.choose(part, none), {}};
+  const Run run{part, none, choose(part, none), {}};
   const Schedule& schedule = run.choice.schedule;
   const Tiling tiling = schedule.tiling(matrix_.strips(), static_cast<int>(part.rows));
   std::string steps =

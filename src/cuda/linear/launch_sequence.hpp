@@ -18,13 +18,16 @@ class LaunchSequence {
   // What calls with, or without, a Routing may launch.
   std::vector<KernelSource> sources(bool routed) const;
 
+  // The same for calls with this epilogue.
+  std::vector<KernelSource> sources(bool routed, const Epilogue& epilogue) const;
+
   // Comes before any of the rest. It compiles nothing.
   void bind(int device);
 
   void load_kernels(bool routed) const;
   int64_t workspace_bytes(const Call& call) const;
   // The order's stream takes the place of the call's.
-  void multiply(const Call& call, LaunchOrder order, const Fusion& fusion = {}) const;
+  KnownRoutes multiply(const Call& call, LaunchOrder order, const Fusion& fusion = {}) const;
   std::string explain(const Call& call) const;
 
   bool can_fuse(const Call& call, const Fusion& fusion) const;
@@ -32,6 +35,7 @@ class LaunchSequence {
  private:
   // The run of a call that needs no stage but the product.
   Run direct_run(const Call& call, int first_route, const Fusion& fusion) const;
+  ScheduleTable::Choice choose(const Call& call, const Fusion& fusion) const;
   int64_t output_bytes(const Fusion& fusion) const;
 
   const Blueprint& blueprint_;

@@ -34,7 +34,8 @@ void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
     encode_map<3>(map, call.x, {64, call.rows, call.x_lines}, {call.x_pitch, kLineBytes},
                   {64, rows, lines});
   };
-  map_x(call.x_map, shape.rows, shape.block_lines() * shape.stage_blocks);
+  map_x(call.x_map, shape.rows,
+        shape.multicast == Multicast::kX ? 1 : shape.block_lines() * shape.stage_blocks);
   map_x(call.last_x_map, call.rows % shape.rows, 1);
   if (call.dense_lines > 0 && shape.on_hopper()) {
     encode_map<3>(call.dense_map, call.records, {64, call.channels, call.dense_lines},
@@ -90,19 +91,21 @@ void launch_multiply(const Kernel& kernel, const Problem& problem, const Schedul
       tiling.row_tiles > 1
           ? 0
           : std::min(schedule.head_start, arguments.segment_blocks[0] / shape.cluster);
-  arguments.overlaps = order.overlaps_next;
+  // The next call's rounding would crowd onto the few SMs that this kernel leaves idle.
+  arguments.overlaps = order.overlaps_next && !shape.byte_operands;
 
   Launch launch{tiling.channel_tiles * shape.cluster,
                 grid_rows,
                 shape.threads(),
                 SharedLayout(shape, problem.format.largest_record()).bytes,
-                shape.cluster,
+                shape.cluster_blocks(),
                 order.overlaps_previous && shape.on_hopper(),
                 order.stream};
   if (shape.persistent()) {
-    const i64 row_tiles = shape.routed ? arguments.rows : tiling.row_tiles;
-    launch.blocks_x = static_cast<int>(
-        std::min<i64>(tiling.channel_tiles * row_tiles, problem.device.multiprocessors));
+    const i64 tiles = shape.routed ? i64{tiling.channel_tiles} * arguments.rows
+                                   : tiles_computed(shape, tiling.channel_tiles, tiling.row_tiles);
+    launch.blocks_x = static_cast<int>(std::min<i64>(
+        tiles, i64{launch.cluster} * clusters_at_once(problem.device, launch.cluster)));
     launch.blocks_y = 1;
   }
   // Two thread blocks on one SM would leave another idle, so each asks for over half its memory.

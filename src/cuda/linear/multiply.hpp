@@ -15,11 +15,19 @@ struct LaunchOrder {
   bool overlaps_next = false;
 };
 
+// What a multiplication leaves for the next one, if that has the same routes and workspace.
+struct KnownRoutes {
+  bool exist = false;
+  int tile_rows = 0;  // for which they are sorted, or 0 if they are not
+  int short_rows = 0;
+};
+
 // What a decoder adds to a multiplication.
 struct Fusion {
-  Epilogue epilogue;
+  Epilogue epilogue{};
   EpilogueArguments arguments{};
   PickedExperts picked{};  // if it has logits, they take the place of the routing's ids
+  KnownRoutes known{};
 };
 
 Problem problem_of(const Blueprint& blueprint, const PackedMatrix& matrix, Real output,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "cuda/linear/nibble_order.hpp"
 #include "cuda/linear/normalizers.hpp"
 
 namespace bitkiln::cuda {
@@ -128,11 +129,6 @@ void copy_nibble(const std::byte* source, int64_t from, std::byte* target, int64
   constexpr std::byte kNibble{15};
   const std::byte nibble = source[from / 2] >> from % 2 * 4 & kNibble;
   target[to / 2] = (target[to / 2] & ~(kNibble << to % 2 * 4)) | nibble << to % 2 * 4;
-}
-
-// Between the order of integers and the one that codes/table.cuh reads. It is its own inverse.
-void swap_middle_bytes(std::byte* codes, int bytes) {
-  for (int i = 0; i < bytes; i += 4) std::swap(codes[i + 1], codes[i + 2]);
 }
 
 // Calls visit(index in the matrix's table, index in the record's).
@@ -283,7 +279,7 @@ void pack_record_codes(const Place& place, const Tensor& words, std::byte* recor
     std::copy_n(first + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
   }
   kPackCodes[format.bits - 1](rows, record);
-  if (family == CodeFamily::kTable) swap_middle_bytes(record, format.code_bytes());
+  if (has_own_nibble_order(format.element)) reorder_nibbles(format.element, record);
 }
 
 void unpack_record_codes(const Place& place, const std::byte* record, Tensor& words) {
@@ -299,10 +295,10 @@ void unpack_record_codes(const Place& place, const std::byte* record, Tensor& wo
     return for_each_trellis_piece<8>(
         place, row_words, [&](int64_t to, int from) { words.mutable_data()[to] = record[from]; });
   }
-  std::array<std::byte, RecordFormat{.bits = 4}.code_bytes()> swapped;
-  if (family == CodeFamily::kTable) {
-    std::copy_n(std::exchange(record, swapped.data()), swapped.size(), swapped.data());
-    swap_middle_bytes(swapped.data(), format.code_bytes());
+  std::array<std::byte, kNibbleCodeBytes> restored;
+  if (has_own_nibble_order(format.element)) {
+    std::copy_n(std::exchange(record, restored.data()), restored.size(), restored.data());
+    restore_nibbles(format.element, restored.data());
   }
   BlockRows rows{};
   kUnpackCodes[format.bits - 1](record, rows);

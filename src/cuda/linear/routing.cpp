@@ -16,19 +16,48 @@ namespace {
 // Their counters fit the shared memory of any GPU.
 constexpr int64_t kMaxExperts = 16384;
 
+constexpr int kMostUnsortedRoutes = 16;
+
 // A tile takes as long as this many more rows, or strips, would.
-constexpr double kRowsOfOverhead = 32;
+constexpr double kRowsOfOverhead = 24;
 constexpr double kStripsOfOverhead = 1.5;
 
-// An expert's number of rows is close to Poisson's law, which for large means is close to normal.
-double expected_tiles(double mean_rows, int height) {
-  if (mean_rows < 4) return 1 - std::exp(-mean_rows) + std::max(0.0, mean_rows - 3) / height / 8;
-  if (mean_rows > 16 * height) return mean_rows / height + 0.5;
+// The chance that an expert has over `rows`. Their number is close to Poisson's law, which for
+// large means is close to normal.
+double chance_of_more(double mean_rows, int rows) {
+  if (mean_rows < 4 && rows == 0) return 1 - std::exp(-mean_rows);
+  return std::erfc((rows + 0.5 - mean_rows) / std::sqrt(2 * mean_rows)) / 2;
+}
+
+// Of one expert: those tiles of this height that have over `least` rows.
+double expected_tiles(double mean_rows, int height, int least = 0) {
+  if (mean_rows > 16 * height) return (mean_rows - least) / height + 0.5;
   double tiles = 0;
-  for (int filled = 0; filled < mean_rows + 4 * std::sqrt(mean_rows); filled += height) {
-    tiles += std::erfc((filled + 0.5 - mean_rows) / std::sqrt(2 * mean_rows)) / 2;
-  }
+  for (int filled = least; filled < mean_rows + 4 * std::sqrt(mean_rows); filled += height)
+    tiles += chance_of_more(mean_rows, filled);
   return tiles;
+}
+
+// Of one expert, in the time of a row.
+double expected_cost(const KernelShape& shape, double mean_rows) {
+  const double tiles = expected_tiles(mean_rows, shape.rows);
+  const double long_tiles = expected_tiles(mean_rows, shape.rows, shape.short_rows());
+  // A kernel for taller tiles has shallower rings, so its short ones cost a little more.
+  const double short_rows = shape.short_rows() + (shape.rows - shape.short_rows()) / 8.0;
+  return long_tiles * shape.rows + (tiles - long_tiles) * short_rows + tiles * kRowsOfOverhead;
+}
+
+// Each route is one row on its share of the GPU.
+Problem share_of(Problem problem, int routes) {
+  problem.device.multiprocessors = std::max(1, problem.device.multiprocessors / routes);
+  return problem;
+}
+
+Schedule fastest_for_one_row(const Problem& problem, const std::vector<Schedule>& schedules) {
+  if (schedules.empty()) fail("no kernel for experts fits {}", problem.device.name);
+  return std::ranges::min(schedules, {}, [&](const Schedule& schedule) {
+    return estimated_microseconds(problem, schedule, 1);
+  });
 }
 
 // The widest tile of this height that fits.
@@ -39,6 +68,7 @@ KernelShape routed_shape(const Problem& problem, int height) {
                     .routed = true,
                     .byte_operands = problem.takes_bytes(height)};
   shape.scaling = scaling_for(problem, shape);
+  shape.table_in_shared = problem.keeps_table_in_shared();
   const int wide = height <= 32 && shape.on_hopper() ? 1 : 2;
   for (const auto& [warp_strips, warps] : {std::pair{wide, 16 / wide}, {1, 12}, {1, 8}, {1, 4}}) {
     shape.warp_strips = warp_strips;
@@ -54,22 +84,43 @@ KernelShape routed_shape(const Problem& problem, int height) {
 }  // namespace
 
 RoutedScheduleTable::RoutedScheduleTable(Problem problem) : problem_(std::move(problem)) {
-  for (const int height : {8, 16, 32, 64, 96, 128}) {
-    if (height <= 64 || problem_.tall_engine() == Engine::kWarpgroups)
+  for (const int height : {8, 16, 32, 48, 64, 96, 128}) {
+    if (height <= 32 || height == 64 || problem_.tall_engine() == Engine::kWarpgroups)
       shapes_.push_back(routed_shape(problem_, height));
+  }
+  if (!problem_.batch_invariant) add_unsorted_schedules();
+}
+
+// The powers of two choose kernels, and the numbers between them only tile anew.
+void RoutedScheduleTable::add_unsorted_schedules() {
+  unsorted_.resize(kMostUnsortedRoutes);
+  KernelShape shape;
+  for (int routes = kMostUnsortedRoutes; routes > 0; --routes) {
+    const Problem share = share_of(problem_, routes);
+    const bool chooses = routes > 1 && std::has_single_bit(static_cast<unsigned>(routes));
+    Schedule schedule = fastest_for_one_row(
+        share, chooses ? candidate_schedules(share, 1) : schedules_of(share, shape, 1));
+    schedule.shape.reads_ids = true;
+    shape = schedule.shape;
+    const size_t index = std::ranges::find(shapes_, shape) - shapes_.begin();
+    if (index == shapes_.size()) shapes_.push_back(shape);
+    unsorted_[routes - 1] = {schedule, index};
   }
 }
 
+bool RoutedScheduleTable::may_leave_unsorted(int64_t routes, int64_t experts) const {
+  return routes <= std::ssize(unsorted_) && (routes <= 2 || 4 * routes <= experts);
+}
+
 ScheduleTable::Choice RoutedScheduleTable::choose(int routes, int experts) const {
-  const auto tiles_of = [&](const KernelShape& shape) {
-    return experts * expected_tiles(static_cast<double>(routes) / experts, shape.rows);
-  };
+  const double mean_rows = static_cast<double>(routes) / experts;
   const auto shape = std::ranges::min_element(shapes_, {}, [&](const KernelShape& each) {
-    return tiles_of(each) * (each.rows + kRowsOfOverhead);
+    const bool applies = each.routed && (!each.byte_operands || problem_.takes_bytes(routes));
+    return applies ? expected_cost(each, mean_rows) : std::numeric_limits<double>::infinity();
   });
 
   // Narrower tiles fill the last wave better.
-  const double row_tiles = tiles_of(*shape);
+  const double row_tiles = experts * expected_tiles(mean_rows, shape->rows);
   const int granule = shape->warp_strips * (shape->engine == Engine::kWarpgroups ? 4 : 1);
   int best = pieces(problem_.strips, shape->strips());
   double least = std::numeric_limits<double>::infinity();
@@ -85,16 +136,18 @@ ScheduleTable::Choice RoutedScheduleTable::choose(int routes, int experts) const
           static_cast<size_t>(shape - shapes_.begin())};
 }
 
-Schedule schedule_for_picked_experts(Problem problem, int experts, int top_k) {
-  // Each of a token's routes is one row on its share of the GPU.
-  problem.device.multiprocessors = std::max(1, problem.device.multiprocessors / top_k);
-  const std::vector<Schedule> schedules = candidate_schedules(problem, 1);
-  if (schedules.empty()) fail("no kernel for experts fits {}", problem.device.name);
-  Schedule best = std::ranges::min(schedules, {}, [&](const Schedule& schedule) {
-    return estimated_microseconds(problem, schedule, 1);
-  });
+Schedule schedule_for_picked_experts(const Problem& problem, int experts, int top_k) {
+  const Problem share = share_of(problem, top_k);
+  Schedule best = fastest_for_one_row(share, candidate_schedules(share, 1));
   best.shape.picks_among = experts;
   return best;
+}
+
+ExpertIds ids_of(const Routing& routing) {
+  if (routing.experts > kMaxExperts) {
+    fail("a stack on a GPU may have {} experts, not {}", kMaxExperts, routing.experts);
+  }
+  return {routing.ids, static_cast<int>(routing.experts), routing.id_dtype == DType::kI64};
 }
 
 RouteTables::RouteTables(const Call& run, std::byte* workspace)
@@ -108,27 +161,15 @@ int64_t RouteTables::bytes(const Call& run) {
                               sizeof(RouteCounts));
 }
 
-void RouteTables::launch_sort(const Kernel& kernel, const Call& run, int tile_rows,
+void RouteTables::launch_sort(const Kernel& kernel, const Call& run, const KernelShape& shape,
                               const LaunchOrder& order) const {
-  const Routing& routing = *run.routing;
-  if (routing.experts > kMaxExperts) {
-    fail("a stack on a GPU may have {} experts, not {}", kMaxExperts, routing.experts);
-  }
   const auto routes = static_cast<int>(run.rows);
-  const auto experts = static_cast<int>(routing.experts);
-  const RouteArguments arguments{routing.ids,
-                                 sorted_,
-                                 tiles_,
-                                 counts_,
-                                 routes,
-                                 experts,
-                                 tile_rows,
-                                 routing.id_dtype == DType::kI64,
-                                 order.overlaps_next};
-  // Several thread blocks share the work, since one SM's scattered writes would be the bottleneck.
-  const auto blocks =
-      static_cast<int>(std::bit_ceil(static_cast<unsigned>(pieces(routes, kRouteThreads))));
-  kernel.launch({.blocks_x = blocks,
+  const RouteArguments arguments{
+      ids_of(*run.routing), sorted_, tiles_, counts_, routes, shape.rows, shape.short_rows(),
+      order.overlaps_next};
+  const int experts = arguments.ids.experts;
+  static_assert(kMaxLaunchRows < 1 << 16, "the kernel counts routes in halves of a word");
+  kernel.launch({.blocks_x = pieces(routes, kRouteThreads),
                  .threads = std::min(kRouteThreads, aligned(std::max(routes, experts + 1), kLanes)),
                  .shared_bytes = (experts + 1) * 4,
                  .overlaps_previous = order.overlaps_previous,

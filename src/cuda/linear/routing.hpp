@@ -17,13 +17,22 @@ class RoutedScheduleTable {
   const std::vector<KernelShape>& shapes() const { return shapes_; }
   ScheduleTable::Choice choose(int routes, int experts) const;
 
+  // So few routes seldom share an expert, and each can be a product of its own.
+  bool may_leave_unsorted(int64_t routes, int64_t experts) const;
+  ScheduleTable::Choice choose_unsorted(int routes) const { return unsorted_[routes - 1]; }
+
  private:
+  void add_unsorted_schedules();
+
   Problem problem_;
-  std::vector<KernelShape> shapes_;  // by height
+  std::vector<KernelShape> shapes_;              // by height, then those for unsorted routes
+  std::vector<ScheduleTable::Choice> unsorted_;  // by the number of routes
 };
 
 // The schedule for a token or two, whose routes are not sorted (see KernelShape::picks_among).
-Schedule schedule_for_picked_experts(Problem problem, int experts, int top_k);
+Schedule schedule_for_picked_experts(const Problem& problem, int experts, int top_k);
+
+ExpertIds ids_of(const Routing& routing);
 
 // The tables of one launch, in its workspace.
 class RouteTables {
@@ -32,12 +41,12 @@ class RouteTables {
 
   static int64_t bytes(const Call& run);
 
-  void launch_sort(const Kernel& kernel, const Call& run, int tile_rows,
+  void launch_sort(const Kernel& kernel, const Call& run, const KernelShape& shape,
                    const LaunchOrder& order) const;
-  RoutedTiles for_multiply(const Call& run, int outputs) const {
-    return {
-        counts_, tiles_, sorted_, static_cast<unsigned short*>(run.y), run.routing->expert_stride,
-        outputs, 0,      0};
+  void add_to(RoutedTiles& routed) const {
+    routed.counts = counts_;
+    routed.tiles = tiles_;
+    routed.sorted = sorted_;
   }
   const SortedRoute* sorted() const { return sorted_; }
 

@@ -1,5 +1,7 @@
 #include "cuda/linear/row_steps.hpp"
 
+#include "cuda/linear/schedule/schedule_table.hpp"
+
 #include <algorithm>
 #include <cmath>
 
@@ -28,7 +30,7 @@ InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
     : blueprint_(blueprint),
       multiprocessors_(problem.device.multiprocessors),
       slots_(problem.blocks * kBlockSlots),
-      rounds_(problem.rounds_activations) {
+      most_exact_rows_(problem.most_exact_rows()) {
   const InputTransform& before = blueprint.outline.before;
   const bool changes =
       before.scales || before.hadamard || before.rotations || before.rounds_to_int8;
@@ -59,8 +61,11 @@ InputSteps::InputSteps(const Blueprint& blueprint, const Problem& problem)
 }
 
 bool InputSteps::can_skip(const Call& call) const {
-  // Rounding takes sorted rows, and a routed kernel a pitch of 32 bits.
-  if (call.routing != nullptr && (rounds_ || call.x_stride >= int64_t{1} << 31)) return false;
+  const bool takes_bytes = call.rows > most_exact_rows_;
+  // Rounding takes sorted rows, and a routed kernel counts the 16-byte pieces of x in 32 bits.
+  if (call.routing != nullptr &&
+      (takes_bytes || call.x_stride >= (int64_t{1} << 35) / kMaxLaunchRows))
+    return false;
   return reads_in_place_ && has_aligned_rows(call) &&
          (call.rows == 1 || call.x_stride >= blueprint_.in_features());
 }

@@ -28,7 +28,7 @@ class InputSteps {
   const Blueprint& blueprint_;
   int multiprocessors_;
   int slots_;
-  bool rounds_;
+  int64_t most_exact_rows_;
   bool reads_in_place_;
   // At most one; neither if the numbers only move.
   std::optional<RowTransform> transform_;

@@ -17,7 +17,7 @@ struct Run {
   MultiplyArguments arguments;  // the stages before the product point these at what they make
   RowRouting routing = {};
 
-  bool sorts_routes() const { return call.routing != nullptr && fusion.picked.logits == nullptr; }
+  const KernelShape& shape() const { return choice.schedule.shape; }
 };
 
 // One kernel launch of a layer's call.
@@ -25,7 +25,7 @@ class Stage {
  public:
   virtual ~Stage() = default;
 
-  // Every kernel that it may launch for calls with, or without, sorted routes.
+  // Every kernel that it may launch for calls with, or without, routes.
   virtual std::vector<KernelSource> sources(bool routed) const = 0;
   // It does not depend on the schedule, and is no larger for a later run of the same call.
   virtual int64_t workspace_bytes(const Call& call) const = 0;
@@ -46,7 +46,7 @@ class Stage {
 
  protected:
   int device() const { return device_; }
-  const Kernel& only_kernel(const Run& run) const { return *kernels(run.sorts_routes()).front(); }
+  const Kernel& only_kernel(const Run& run) const { return *kernels(run.shape().routed).front(); }
 
  private:
   std::array<std::vector<const Kernel*>, 2> kernels_;

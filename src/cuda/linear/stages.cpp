@@ -10,11 +10,12 @@ std::vector<KernelSource> SortStage::sources(bool routed) const {
 
 void SortStage::launch(Run& run, std::byte* workspace, const LaunchOrder& order) const {
   const RouteTables tables(run.call, workspace);
-  tables.launch_sort(only_kernel(run), run.call, run.choice.schedule.shape.rows, order);
   RoutedTiles& routed = run.arguments.routed;
-  routed = tables.for_multiply(run.call, static_cast<int>(run.arguments.y_pitch / 2));
-  routed.first_route = run.routing.first_route;
-  routed.routes_per_row = run.routing.routes_per_row;
+  const KnownRoutes& known = run.fusion.known;
+  routed.settled =
+      known.tile_rows == run.shape().rows && known.short_rows == run.shape().short_rows();
+  if (!routed.settled) tables.launch_sort(only_kernel(run), run.call, run.shape(), order);
+  tables.add_to(routed);
   run.routing.sorted = tables.sorted();
 }
 
@@ -45,11 +46,16 @@ void RoundingStage::launch(Run& run, std::byte* workspace, const LaunchOrder& or
   launch_rounding(only_kernel(run), problem_, run.arguments, workspace, order);
 }
 
-ScheduleTable::Choice ProductStage::choose(const Call& call, const Fusion& fusion) const {
+ScheduleTable::Choice ProductStage::choose(const Call& call, const Fusion& fusion,
+                                           bool is_direct) const {
   const auto rows = static_cast<int>(call.rows);
   if (call.routing == nullptr) return table_.choose(rows);
   const auto experts = static_cast<int>(call.routing->experts);
-  if (fusion.picked.logits == nullptr) return routed_table_.choose(rows, experts);
+  if (fusion.picked.logits == nullptr) {
+    return is_direct && routed_table_.may_leave_unsorted(rows, experts)
+               ? routed_table_.choose_unsorted(rows)
+               : routed_table_.choose(rows, experts);
+  }
   const std::pair key{experts, fusion.picked.top_k};
   const std::scoped_lock lock(fusing_);
   if (!picking_schedules_.contains(key))
@@ -57,10 +63,10 @@ ScheduleTable::Choice ProductStage::choose(const Call& call, const Fusion& fusio
   return {picking_schedules_[key]};
 }
 
-std::vector<KernelSource> ProductStage::sources(bool routed) const {
+std::vector<KernelSource> ProductStage::sources(bool routed, const Epilogue& epilogue) const {
   std::vector<KernelSource> all;
   for (const KernelShape& shape : routed ? routed_table_.shapes() : table_.shapes())
-    all.push_back(multiply_source(table_.problem().format, shape));
+    all.push_back(multiply_source(table_.problem().format, shape, epilogue));
   return all;
 }
 
@@ -69,10 +75,10 @@ int64_t ProductStage::workspace_bytes(const Call& call) const {
 }
 
 const Kernel& ProductStage::kernel_for(const Run& run) const {
-  const KernelShape& shape = run.choice.schedule.shape;
+  const KernelShape& shape = run.shape();
   const Epilogue& epilogue = run.fusion.epilogue;
   if (shape.picks_among == 0 && epilogue == Epilogue{})
-    return *kernels(run.sorts_routes())[run.choice.shape];
+    return *kernels(shape.has_experts())[run.choice.shape];
   const std::scoped_lock lock(fusing_);
   for (const FusedKernel& known : fused_kernels_) {
     if (known.shape == shape && known.epilogue == epilogue) return *known.kernel;

@@ -8,12 +8,12 @@
 // The stages of a layer's call, in their order. Each keeps references to what it is made from.
 namespace bitkiln::cuda {
 
-// Sorts the routes by expert, and cuts them into tiles.
+// Sorts the routes by expert and cuts them into tiles, unless the previous multiplication has.
 class SortStage final : public Stage {
  public:
   std::vector<KernelSource> sources(bool routed) const override;
   int64_t workspace_bytes(const Call& call) const override { return RouteTables::bytes(call); }
-  bool is_needed(const Run& run) const override { return run.sorts_routes(); }
+  bool is_needed(const Run& run) const override { return run.shape().routed; }
   void launch(Run& run, std::byte* workspace, const LaunchOrder& order) const override;
 };
 
@@ -39,7 +39,7 @@ class RoundingStage final : public Stage {
 
   std::vector<KernelSource> sources(bool routed) const override;
   int64_t workspace_bytes(const Call& call) const override;
-  bool is_needed(const Run& run) const override { return run.choice.schedule.shape.byte_operands; }
+  bool is_needed(const Run& run) const override { return run.shape().byte_operands; }
   void launch(Run& run, std::byte* workspace, const LaunchOrder& order) const override;
 
  private:
@@ -52,9 +52,12 @@ class ProductStage final : public Stage {
   ProductStage(const OutputSteps& output, const Problem& problem)
       : output_(output), table_(problem), routed_table_(problem) {}
 
-  ScheduleTable::Choice choose(const Call& call, const Fusion& fusion) const;
+  // A call is direct if it needs no stage for its input or output.
+  ScheduleTable::Choice choose(const Call& call, const Fusion& fusion, bool is_direct) const;
 
-  std::vector<KernelSource> sources(bool routed) const override;
+  std::vector<KernelSource> sources(bool routed, const Epilogue& epilogue) const;
+
+  std::vector<KernelSource> sources(bool routed) const override { return sources(routed, {}); }
   int64_t workspace_bytes(const Call& call) const override;
   bool is_needed(const Run& /*run*/) const override { return true; }
   void launch(Run& run, std::byte* workspace, const LaunchOrder& order) const override;

@@ -27,6 +27,7 @@ class Fuser {
     absorb_each<ops::ChooseExperts>();
     absorb_each<ops::Activate>();
     absorb_each<ops::AddAndNorm>();
+    link_routed_products();
   }
 
   std::vector<FusedOp> take() { return std::move(ops_); }
@@ -40,6 +41,18 @@ class Fuser {
 
   const ops::Multiply* multiply_at(size_t index) const {
     return index < ops_.size() ? std::get_if<ops::Multiply>(&ops_[index].op) : nullptr;
+  }
+
+  // Only an activation may stand between them, since that leaves the workspace alone.
+  void link_routed_products() {
+    for (size_t first = 0; first + 1 < ops_.size(); ++first) {
+      const size_t second =
+          first + (std::holds_alternative<ops::Activate>(ops_[first + 1].op) ? 2 : 1);
+      const ops::Multiply* earlier = multiply_at(first);
+      const ops::Multiply* later = multiply_at(second);
+      if (earlier != nullptr && later != nullptr && later->ids != nullptr)
+        ops_[second].repeats_routes = later->ids == earlier->ids;
+    }
   }
 
   Change change_of(size_t index) const { return {index, *multiply_at(index), ops_[index].fusion}; }
@@ -142,7 +155,8 @@ void launch_multiply(Launcher& launcher, const FusedOp& multiply) {
   const int64_t strips = fusion.epilogue.adds_residual ? op.matrix.outputs / kStripChannels : 0;
   fusion.arguments.norm.squares = fusion.arguments.residual.squares =
       launcher.scratch.squares.take<float>(op.rows * strips);
-  multiply.sequence->multiply(call, launcher.next_order(), fusion);
+  if (multiply.repeats_routes) fusion.known = launcher.known_routes;
+  launcher.known_routes = multiply.sequence->multiply(call, launcher.next_order(), fusion);
 }
 
 }  // namespace bitkiln::cuda

@@ -11,6 +11,7 @@ struct FusedOp {
   ops::Op op;
   Fusion fusion;
   const LaunchSequence* sequence = nullptr;  // this and the fusion are a Multiply's
+  bool repeats_routes = false;               // of the multiplication before it
 };
 
 // Moves activations, norms, residuals and the choice of experts into the multiplications that can

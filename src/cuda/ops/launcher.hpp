@@ -40,6 +40,7 @@ class Launcher {
   const ops::Step& step;
   const Target& target;
   StepScratch& scratch;
+  KnownRoutes known_routes;  // that the latest multiplication left
 
   Real type() const { return real_of(step.dtype); }
   SequenceArguments sequences() const;

@@ -12,7 +12,7 @@ int number(Enum value) {
   return static_cast<int>(value);
 }
 
-std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) {
+std::string wgmma_statement(const KernelFormat& format, const KernelShape& shape, int rows) {
   const Element element = format.segments.front().element;
   const bool integers = shape.byte_operands && element == Element::kInteger;
   const char* types = integers ? "k32.s32.s8.s8"
@@ -21,7 +21,6 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
                       : element == Element::kE4M3 ? "k32.f32.e4m3.e4m3"
                                                   : "k32.f32.e5m2.e4m3";
   const char* signs_and_order = integers ? "" : shape.byte_operands ? ", 1, 1" : ", 1, 1, 0";
-  const int rows = shape.rows / shape.row_parts();
   const int sums = rows / 2;
   std::string registers;
   std::string constraints;
@@ -30,16 +29,23 @@ std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) 
     constraints += text("{}\"+{}\"(sums[{}])", i == 0 ? "" : ", ", integers ? 'r' : 'f', i);
   }
   return text(
-      "template <bool kAdds, class Sum>\n"
-      "BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor) {{\n"
-      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{}{} \"\n"
+      "  if constexpr (kRows == {}) asm volatile(\"wgmma.mma_async.sync.aligned.m64n{}{} \"\n"
       "    \"{{{}}}, {{%{}, %{}, %{}, %{}}}, %{}, %{}{};\"\n"
       "    : {}\n"
       "    : \"r\"(weights[0]), \"r\"(weights[1]), \"r\"(weights[2]), \"r\"(weights[3]),\n"
-      "      \"l\"(x_descriptor), \"n\"(int{{kAdds}}));\n"
-      "}}\n",
-      rows, types, registers, sums, sums + 1, sums + 2, sums + 3, sums + 4, sums + 5,
+      "      \"l\"(x_descriptor), \"n\"(int{{kAdds}}));\n",
+      rows, rows, types, registers, sums, sums + 1, sums + 2, sums + 3, sums + 4, sums + 5,
       signs_and_order, constraints);
+}
+
+std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) {
+  std::string statements = wgmma_statement(format, shape, shape.rows / shape.row_parts());
+  if (shape.short_rows() > 0) statements += wgmma_statement(format, shape, shape.short_rows());
+  return text(
+      "template <int kRows, bool kAdds, class Sum>\n"
+      "BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor) {{\n"
+      "{}}}\n",
+      statements);
 }
 
 std::string initializer_of(const BytePlanes& table) {
@@ -57,11 +63,11 @@ std::string initializer_of(const KernelShape& shape) {
       "{{.engine = Engine({}), .scaling = Scaling({}), .rows = {}, .warp_strips = {}, .slice_warps "
       "= {}, .k_slices = {}, .cluster = {}, .stage_blocks = {}, .weight_stages = {}, .x_stages = "
       "{}, .batch_steps = {}, .stages_outputs = {}, .routed = {}, .byte_operands = {}, "
-      ".picks_among = {}}}",
+      ".picks_among = {}, .reads_ids = {}, .multicast = Multicast({}), .table_in_shared = {}}}",
       number(shape.engine), number(shape.scaling), shape.rows, shape.warp_strips, shape.slice_warps,
       shape.k_slices, shape.cluster, shape.stage_blocks, shape.weight_stages, shape.x_stages,
-      shape.batch_steps, shape.stages_outputs, shape.routed, shape.byte_operands,
-      shape.picks_among);
+      shape.batch_steps, shape.stages_outputs, shape.routed, shape.byte_operands, shape.picks_among,
+      shape.reads_ids, number(shape.multicast), shape.table_in_shared);
 }
 
 }  // namespace
@@ -89,7 +95,9 @@ std::string describe(const KernelShape& shape) {
   if (shape.byte_operands) description += ", 8-bit operands";
   if (shape.k_slices > 1) description += text(", K in {} slices", shape.k_slices);
   if (shape.cluster > 1) description += text(", K over a cluster of {}", shape.cluster);
+  if (shape.multicast != Multicast::kNone) description += ", multicast";
   if (shape.picks_among > 0) description += ", picks its expert";
+  if (shape.reads_ids) description += ", unsorted routes";
   return shape.routed ? description + ", routed" : description;
 }
 
@@ -104,8 +112,9 @@ std::string initializer_of(const RecordFormat& record) {
       record.tables_apart, has_table ? ", .table = " + initializer_of(record.table) : "");
 }
 
-KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape,
+KernelSource multiply_source(const KernelFormat& format, KernelShape shape,
                              const Epilogue& epilogue) {
+  if (epilogue.activates) shape.stages_outputs = false;
   std::string formats;
   for (const RecordFormat& record : format.segments) formats += initializer_of(record) + ", ";
   const std::string definitions = text(
@@ -150,6 +159,12 @@ KernelSource norm_source(Real type, int width) {
           specialised(text("constexpr Real kType = Real({});\nconstexpr int kWidth = {};\n",
                            number(type), width),
                       "cuda/kernels/ops/rms_norm")};
+}
+
+KernelSource sum_routes_source(Real type) {
+  return {"bitkiln_sum_routes", "sum of routes",
+          specialised(text("constexpr Real kType = Real({});\n", number(type)),
+                      "cuda/kernels/ops/sum_routes")};
 }
 
 KernelSource read_source() {

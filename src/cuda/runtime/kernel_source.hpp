@@ -27,12 +27,13 @@ struct KernelFormat {
   int largest_record() const;
 };
 
-KernelSource multiply_source(const KernelFormat& format, const KernelShape& shape,
+KernelSource multiply_source(const KernelFormat& format, KernelShape shape,
                              const Epilogue& epilogue = {});
 KernelSource gather_source();
 KernelSource route_source();
 KernelSource rounding_source(const KernelFormat& format);
 KernelSource norm_source(Real type, int width);
+KernelSource sum_routes_source(Real type);
 KernelSource read_source();
 
 // The text of src/`kernel`.cuh between these definitions.

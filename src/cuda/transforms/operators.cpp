@@ -173,12 +173,13 @@ void rms_norm(const NormCall& call, const Context& context) {
     fail("there is no kernel to normalise {} rows of {} {}", call.rows, call.width,
          name_of(call.x.dtype));
   }
-  if (!is_aligned(call.x.data, 16) || !is_aligned(call.weight, 16) || !is_aligned(call.y, 16))
+  if (!is_aligned(call.x.data, 16) || !is_aligned(call.weight, 16) || !is_aligned(call.y, 16) ||
+      !is_aligned(call.residual, 16) || !is_aligned(call.sum, 16))
     fail("the rows to normalise are not aligned to 16 bytes");
   const auto width = static_cast<int>(call.width);
   const LaunchOrder order = order_in(context);
-  const NormArguments arguments{call.x.data, call.weight, call.y, call.epsilon,
-                                order.overlaps_next};
+  const NormArguments arguments{call.x.data, call.residual, call.weight,        call.y,
+                                call.sum,    call.epsilon,  order.overlaps_next};
   const OnDevice on_device(context.device);
   kernel_for<norm_source>(context.device, real_of(call.x.dtype), width)
       .launch({.blocks_x = static_cast<int>(call.rows),

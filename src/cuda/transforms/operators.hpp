@@ -25,6 +25,8 @@ struct NormCall {
   int64_t rows;
   int64_t width;
   float epsilon;
+  const void* residual = nullptr;  // if given, x + residual is normalised, and is left in `sum`
+  void* sum = nullptr;
 };
 
 void rms_norm(const NormCall& call, const Context& context);

@@ -48,6 +48,19 @@ def test_any_number_of_tokens(gpu, tokens):
     assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
 
 
+def test_few_routes_need_no_sorting(gpu):
+    stored = [gptq(256, 416).with_bias() for _ in range(4)] * 16
+    experts = bitkiln.Experts([one.layer(gpu) for one in stored[:4]] * 16)
+    for tokens, top_k in [(1, 1), (1, 3), (2, 4), (1, 11), (2, 8)]:
+        ids = torch.randint(64, (tokens, top_k))
+        ids[0, 1:2] = -1
+        for shape in [(tokens, 256), (tokens, top_k, 256)]:
+            x = activations(*shape, device=gpu)
+            assert_matches(experts(x, ids.to(gpu)), expected(stored, x, ids))
+    y = experts(x, torch.tensor([[0, 64, -2, 2**40, 1, 1, 1, 1]] * 2, device=gpu))
+    assert y.isnan().all(-1)[0, :5].tolist() == [False, True, True, True, False]
+
+
 @pytest.mark.parametrize("k", [192, 200])
 def test_a_row_of_x_for_each_route(gpu, k):
     stored = [gptq(k, 104, group_size=8) for _ in range(3)]

@@ -40,7 +40,8 @@ def relative_error(actual, expected):
 
 
 def assert_matches(actual, expected):
-    assert relative_error(actual, expected) <= TOLERANCE[actual.dtype]
+    error = relative_error(actual, expected)
+    assert error <= TOLERANCE[actual.dtype], error
 
 
 def activations(*shape, device="cpu", dtype=torch.float16):

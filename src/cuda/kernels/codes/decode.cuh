@@ -10,7 +10,7 @@ namespace bitkiln::cuda {
 
 // The operands of one record, as kType, with each unit's scale applied unless kScaling is kSums.
 // The true weight is operand · kGain, times the unit's scale or over the channel's normalizer.
-template <RecordFormat kFormat, Real kType, Scaling kScaling>
+template <RecordFormat kFormat, Real kType, Scaling kScaling, bool kTableInShared = false>
 struct Decoder {
   static constexpr CodeFamily kFamily = family_of(kFormat.element);
   static constexpr bool kIntegers = kFamily == CodeFamily::kInteger;
@@ -38,6 +38,10 @@ struct Decoder {
   // of the normalized scale or, as squared scales have no normalizer, of the code.
   static constexpr bool kHasGain = kScalesWeights && kScaling == Scaling::kWeights &&
                                    kType == Real::kF16 && !Minifloats::kFiveBitExponent;
+  // A minifloat's own multiplication moves into its scale.
+  static constexpr bool kRaisesScales =
+      kFamily == CodeFamily::kMinifloat && kScalesWeights && kType == Real::kBF16;
+  static constexpr int kRaise = kRaisesScales ? Minifloats::kBfloatLag : 0;
   static constexpr bool kSquared = kFormat.scales == ScaleKind::kSquared;
   static constexpr bool kNormalizes = kScalesWeights && !kSquared;
   static constexpr float kNormalizerGain = kHasGain && !kSquared ? 0x1p15F : 1;
@@ -61,6 +65,7 @@ struct Decoder {
   LaneRecord<kFormat> record;
   float normalizers[2];       // of the lane's two rows, times kNormalizerGain
   const float* unit_factors;  // of this block, for ScaleKind::kSquared
+  u32 shared_table = 0;       // the address of the lane's bank
 
   BITKILN_INLINE float scale(int unit, int row) const {
     if constexpr (kTwoLevels) return two_level(false, unit, row, 1);
@@ -70,11 +75,13 @@ struct Decoder {
       constexpr Real kStored = kFormat.scales == ScaleKind::kF16 ? Real::kF16 : Real::kBF16;
       return float_of_half<kStored>(record.scales[unit], row);
     }
+    if constexpr (kFormat.scales == ScaleKind::kE4M3 && kConvertsE4M3)
+      return float_of_half<Real::kF16>(halves_of_e4m3(record.scales[unit / 2], unit % 2), row);
     const u32 field = take_bits(record.scales, index * kBits, kBits);
     if constexpr (kFormat.scales == ScaleKind::kE4M3) {
       return float_from_bits((field & 0x7F) << 20 | (field & 0x80) << 24) * 0x1p120F;
     } else if constexpr (kFormat.scales == ScaleKind::kE8M0) {
-      return float_from_bits(field == 0 ? 0x00400000 : field << 23);
+      return fmaxf(float_from_bits(field << 23), 0x1p-127F);
     } else if constexpr (kSquared) {
       return float_of_half<Real::kF16>(squared_scales(unit), row);
     }
@@ -154,17 +161,42 @@ struct Decoder {
 
   BITKILN_INLINE u32 normalized_scales(int unit) const {
     if constexpr (kSquared && kType == Real::kF16) return squared_scales(unit);
-    if constexpr (kFormat.has_fixed_normalizer()) {
-      using Scales = MinifloatCodes<kType, Element::kE4M3>;
-      constexpr int kShift = kFixedNormalizerExponent - Scales::kExponent + (kHasGain ? 15 : 0);
-      const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x1404 : 0x3424);
-      return Type::multiply(Scales::decode(&both, field_of(1, 8)), Type::power(kShift));
-    }
+    if constexpr (kFormat.has_fixed_normalizer()) return fixed_normalized_scales(unit);
+    if constexpr (kFormat.scales == ScaleKind::kE8M0 && (kHasGain || kType == Real::kBF16))
+      return normalized_powers(unit);
     if constexpr (kTwoLevels) {
-      return pair_of<kType>(two_level(false, unit, 0, normalizers[0]),
-                            two_level(false, unit, 1, normalizers[1]));
+      return raised(pair_of<kType>(two_level(false, unit, 0, normalizers[0]),
+                                   two_level(false, unit, 1, normalizers[1])));
     }
-    return pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]);
+    return raised(pair_of<kType>(scale(unit, 0) * normalizers[0], scale(unit, 1) * normalizers[1]));
+  }
+
+  static BITKILN_INLINE u32 raised(u32 scales) {
+    return kRaisesScales ? Type::multiply(scales, Type::power(kRaise)) : scales;
+  }
+
+  BITKILN_INLINE u32 fixed_normalized_scales(int unit) const {
+    constexpr int kShift = kFixedNormalizerExponent + kRaise + (kHasGain ? 15 : 0);
+    if constexpr (kType == Real::kF16 && kConvertsE4M3)
+      return Type::multiply(halves_of_e4m3(record.scales[unit / 2], unit % 2), Type::power(kShift));
+    using Scales = MinifloatCodes<kType, Element::kE4M3>;
+    const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x1404 : 0x3424);
+    return Type::multiply(Scales::decode(&both, field_of(1, 8)),
+                          Type::power(kShift - Scales::kExponent));
+  }
+
+  // Scales and normalizers are powers of two, so their exponents are added, as float16 subnormals.
+  // A sum outside the range of kType gives 0 or infinity.
+  BITKILN_INLINE u32 normalized_powers(int unit) const {
+    using Half = Float16<Real::kF16>;
+    const auto addend = [&](int row) {
+      const int exponent = static_cast<int>(bits_of_float(normalizers[row]) >> 23 & 0xFF);
+      return static_cast<float>(exponent - 2 * 127 + Type::kBias + kRaise) * 0x1p-24F;
+    };
+    const u32 both = pick_bytes(record.scales[unit / 2], 0, unit % 2 == 0 ? 0x4140 : 0x4342);
+    const u32 sums = Half::add(both, pair_of<Real::kF16>(addend(0), addend(1)));
+    const u32 signs = normalizers[0] < 0 ? Type::kSigns : 0;
+    return (half_pair_clamp(sums, 0, twice(2 * Type::kBias + 1)) << Type::kMantissaBits) + signs;
   }
 
   // An offset cancels most or all of code · scale, so neither may be rounded before they are added.
@@ -234,9 +266,12 @@ struct Decoder {
     } else if constexpr (kFamily == CodeFamily::kTrellis) {
       return TrellisCodes<kFormat>::decode(record, pair);
     } else if constexpr (kFamily == CodeFamily::kTable) {
+      if constexpr (kTableInShared)
+        return look_up_in_shared(shared_table, record.codes[pair / 4], pair % 4);
       return Table::decode(record.codes, pair);
     } else {
       static_assert(kFamily == CodeFamily::kMinifloat);
+      if constexpr (kRaisesScales) return Minifloats::template widened<kType>(record.codes, pair);
       return Minifloats::decode(record.codes, pair);
     }
   }

@@ -5,8 +5,8 @@
 namespace bitkiln::cuda {
 
 // A byte permutation looks four codes up at once among eight bytes. So each byte of a value takes
-// one for either half of the table, and a third to choose between them. The packer puts the codes
-// of two pairs in each half of a word: both first ones, then both second ones.
+// one for either half of the table, and a third to choose between them. The packer gives each pair
+// a byte, so a kernel with room for it can instead keep all 256 results in shared memory.
 template <RecordFormat kFormat, Real kType>
 struct TableCodes {
   using Bytes = IntegerCodes<kType, 8>;
@@ -21,10 +21,10 @@ struct TableCodes {
     const u32 choices = mask_and_flip(word >> 1, 0x44444444, 0x32103210) >> shift;
     const u32 low = look_up<0>(indices, choices);
     if constexpr (kOfBytes) {
-      const u32 raised = pair % 2 == 0 ? low & twice(0xFF) : pick_bytes(low, 0, 0x4341);
+      const u32 raised = pick_bytes(low, 0, 0x4140 + pair % 2 * 0x202);
       return pair_fma<kType>(raised, Bytes::multiplier(0), Bytes::addend(0, 128));
     }
-    return pick_bytes(low, look_up<1>(indices, choices), 0x6240 + pair % 2 * 0x1111);
+    return pick_bytes(low, look_up<1>(indices, choices), 0x5140 + pair % 2 * 0x2222);
   }
 
  private:

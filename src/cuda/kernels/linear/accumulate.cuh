@@ -69,7 +69,7 @@ BITKILN_INLINE void accumulate_by_warp(Accumulator& warp, const Share<kIndex>& s
 }
 
 // One batch of steps is decoded while the tensor cores work on the one before.
-template <Scaling kScaling, int kIndex>
+template <Scaling kScaling, int kRows, int kIndex>
 BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kIndex>& share,
                                             int& block) {
   constexpr RecordFormat kFormat = Share<kIndex>::kFormat;
@@ -87,7 +87,7 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
     BITKILN_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip) {
       BITKILN_UNROLL
-      for (int i = 0; i < 4 * kRowGroups; ++i) {
+      for (int i = 0; i < kRows / 2; ++i) {
         pin(sums[strip][i]);
         if constexpr (kScalesSums) {
           warp.sums[strip][i] += scales[strip][i / 2 % 2] * sums[strip][i];
@@ -123,9 +123,9 @@ BITKILN_INLINE void accumulate_by_warpgroup(Accumulator& warp, const Share<kInde
         const int step = first + i / kWarpStrips;
         const int offset = step / 4 * kShape.rows * kLineBytes + step % 4 * 2 * kStepSlots;
         if (kScalesSums && step == 0) {
-          warpgroup_mma<false>(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
+          warpgroup_mma<kRows, false>(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
         } else {
-          warpgroup_mma(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
+          warpgroup_mma<kRows>(sums[i % kWarpStrips], batch[i], x + (offset >> 4));
         }
       }
       commit_wgmma_batch();

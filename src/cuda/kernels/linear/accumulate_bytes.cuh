@@ -1,10 +1,8 @@
 #pragma once
 
 #include "cuda/kernels/linear/accumulator.cuh"
-#include "cuda/kernels/linear/ping_pong.cuh"
 
-// The main loop for 8-bit operands. A warp's tensor-core work and its scaling mostly take turns, so
-// it is the other warps of its scheduler that keep the tensor cores busy.
+// The main loops for 8-bit operands. Each pass has sums of its own, which are then scaled.
 namespace bitkiln::cuda {
 
 template <class Decode>
@@ -13,48 +11,50 @@ using PassOperands = u32[Decode::kPassInstructions][4];
 template <class Decode>
 using PassSums = typename Decode::Sum[4 * kRowGroups];
 
+constexpr int kPartRows = kShape.rows / kShape.row_parts();
 constexpr int kPartSums = 4 * kRowGroups / kShape.row_parts();
 
-template <class Decode>
-BITKILN_INLINE void start_pass_by_warpgroup(const Accumulator& warp, const PingPong& turns,
-                                            int pass, PassOperands<Decode>& operands,
-                                            PassSums<Decode>& sums) {
-  BITKILN_UNROLL
-  for (int i = 0; i < 4 * Decode::kPassInstructions; ++i) pin(operands[i / 4][i % 4]);
-  const u64 all_rows = describe_lines(warp.x.start() + warp.x.offset());
-  turns.await();
-  begin_wgmma_batch();
-  BITKILN_UNROLL
-  for (int part = 0; part < kShape.row_parts(); ++part) {
-    const u64 x = all_rows + part * (kShape.rows / kShape.row_parts() * kLineBytes >> 4);
-    auto* part_sums = sums + part * kPartSums;
-    warpgroup_mma<false>(part_sums, operands[0], x + 2 * Decode::quarter(pass, 0));
-    BITKILN_UNROLL
-    for (int i = 1; i < Decode::kPassInstructions; ++i)
-      warpgroup_mma(part_sums, operands[i], x + 2 * Decode::quarter(pass, i));
-    commit_wgmma_batch();
-    if (part == 0) turns.hand_on();
+// Pass `index` of a block, counted over the warp's strips.
+template <class Decode, int kIndex>
+BITKILN_INLINE void decode_pass(const Accumulator& warp,
+                                const RecordReader<Share<kIndex>::kFormat>& reader,
+                                const Share<kIndex>& share, int block, int index, Decode& decoder,
+                                PassOperands<Decode>& operands) {
+  if (index % Decode::kPasses == 0) {
+    const float* unit_factors = share.unit_factors + block * Share<kIndex>::kFormat.units();
+    reader.read(warp, index / Decode::kPasses, unit_factors, decoder);
   }
+  BITKILN_UNROLL
+  for (int i = 0; i < Decode::kPassInstructions; ++i)
+    decoder.decode(index % Decode::kPasses, i, operands[i]);
+  BITKILN_UNROLL
+  for (int i = 0; kShape.engine == Engine::kWarpgroups && i < 4 * Decode::kPassInstructions; ++i)
+    pin(operands[i / 4][i % 4]);
 }
 
-// Adds a pass's sums, each times the scale of its channel, to `totals`.
 template <class Decode>
-BITKILN_INLINE void add_scaled(const Accumulator& warp, PassSums<Decode>& sums,
-                               const float (&scales)[2], float* totals) {
+BITKILN_INLINE void start_part(const Accumulator& warp, int pass, int part,
+                               const PassOperands<Decode>& operands, PassSums<Decode>& sums) {
+  const u64 x =
+      describe_lines(warp.x.start() + warp.x.offset()) + part * (kPartRows * kLineBytes >> 4);
+  auto* part_sums = sums + part * kPartSums;
+  begin_wgmma_batch();
+  warpgroup_mma<kPartRows, false>(part_sums, operands[0], x + 2 * Decode::quarter(pass, 0));
   BITKILN_UNROLL
-  for (int part = 0; part < kShape.row_parts(); ++part) {
-    if constexpr (kShape.engine == Engine::kWarpgroups) {
-      // This wait never blocks. It stops ptxas from moving both parts' scaling after the last wait.
-      if (part > 0 && Decode::kIntegers) warp.x.await_filled();
-      part + 1 < kShape.row_parts() ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
-      BITKILN_UNROLL
-      for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) pin(sums[i]);
-    }
-    BITKILN_UNROLL
-    for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) {
-      totals[i] += scales[i / 2 % 2] * sums[i];
-      if constexpr (kShape.row_parts() > 1) pin(totals[i]);  // keeps it above the next wait
-    }
+  for (int i = 1; i < Decode::kPassInstructions; ++i)
+    warpgroup_mma<kPartRows>(part_sums, operands[i], x + 2 * Decode::quarter(pass, i));
+  commit_wgmma_batch();
+}
+
+// Adds a part's finished sums, each times the scale of its channel, to `totals`.
+template <class Decode>
+BITKILN_INLINE void add_scaled(int part, PassSums<Decode>& sums, const float (&scales)[2],
+                               float* totals) {
+  BITKILN_UNROLL
+  for (int i = part * kPartSums; i < (part + 1) * kPartSums; ++i) {
+    if constexpr (kShape.engine == Engine::kWarpgroups) pin(sums[i]);
+    totals[i] += scales[i / 2 % 2] * sums[i];
+    if constexpr (kShape.row_parts() > 1) pin(totals[i]);  // keeps it above the next wait
   }
 }
 
@@ -76,42 +76,78 @@ BITKILN_INLINE void multiply_pass_by_warp(const Accumulator& warp, const XAddres
   }
 }
 
+// A warp's tensor-core work and its scaling take turns, so it is the other warps of its scheduler
+// that keep the tensor cores busy.
 template <int kIndex>
-BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Tile& tile,
-                                     const Share<kIndex>& share, int& block) {
-  constexpr RecordFormat kFormat = Share<kIndex>::kFormat;
-  constexpr int kLastPass = kWarpStrips * ByteDecoder<kFormat>::kPasses - 1;
-  using Decode = ByteDecoder<kFormat>;
-  const RecordReader<kFormat> reader(warp);
+BITKILN_INLINE void accumulate_bytes(Accumulator& warp, const Share<kIndex>& share, int& block) {
+  using Decode = ByteDecoder<Share<kIndex>::kFormat>;
+  const RecordReader<Share<kIndex>::kFormat> reader(warp);
   const XAddresses x(warp);
-  const PingPong turns(warp.position, tile);
   BITKILN_ROLLED
   for (; block < share.blocks; block += kShape.k_slices) {
     Decode decoder;
     warp.weights.await_filled();
     BITKILN_UNROLL
-    for (int index = 0; index <= kLastPass; ++index) {
-      const int strip = index / Decode::kPasses;
+    for (int index = 0; index < kWarpStrips * Decode::kPasses; ++index) {
       const int pass = index % Decode::kPasses;
-      if (pass == 0)
-        reader.read(warp, strip, share.unit_factors + block * kFormat.units(), decoder);
       PassOperands<Decode> operands;
-      BITKILN_UNROLL
-      for (int i = 0; i < Decode::kPassInstructions; ++i) decoder.decode(pass, i, operands[i]);
+      decode_pass(warp, reader, share, block, index, decoder, operands);
       if (index == 0) warp.await_x();
       PassSums<Decode> sums;
       if constexpr (kShape.engine == Engine::kWarpgroups) {
-        start_pass_by_warpgroup<Decode>(warp, turns, pass, operands, sums);
+        start_part<Decode>(warp, pass, 0, operands, sums);
+        await_wgmma_batches<0>();
       } else {
         multiply_pass_by_warp<Decode>(warp, x, pass, operands, sums);
       }
-      add_scaled<Decode>(warp, sums, {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)},
-                         warp.sums[strip]);
+      add_scaled<Decode>(0, sums, {decoder.pass_scale(pass, 0), decoder.pass_scale(pass, 1)},
+                         warp.sums[index / Decode::kPasses]);
     }
     warp.weights.release();
     warp.x.release();
     warp.advance();
   }
+}
+
+// The same for two parts of the rows. The first is scaled while the tensor cores have the second,
+// and the second while the next pass's operands are read.
+template <int kIndex>
+BITKILN_INLINE void accumulate_bytes_in_parts(Accumulator& warp, const Share<kIndex>& share,
+                                              int& block) {
+  using Decode = ByteDecoder<Share<kIndex>::kFormat>;
+  constexpr int kLast = kWarpStrips * Decode::kPasses - 1;
+  const RecordReader<Share<kIndex>::kFormat> reader(warp);
+  PassSums<Decode> sums = {};
+  float scales[2] = {};
+  XRing previous_x = warp.x;
+  BITKILN_ROLLED
+  for (; block < share.blocks; block += kShape.k_slices) {
+    Decode decoder;
+    warp.weights.await_filled();
+    warp.await_x();
+    BITKILN_UNROLL
+    for (int index = 0; index <= kLast; ++index) {
+      const int pass = index % Decode::kPasses;
+      await_wgmma_batches<0>();
+      PassOperands<Decode> operands;
+      decode_pass(warp, reader, share, block, index, decoder, operands);
+      start_part<Decode>(warp, pass, 0, operands, sums);
+      add_scaled<Decode>(1, sums, scales,
+                         warp.sums[(index == 0 ? kLast : index - 1) / Decode::kPasses]);
+      start_part<Decode>(warp, pass, 1, operands, sums);
+      scales[0] = decoder.pass_scale(pass, 0);
+      scales[1] = decoder.pass_scale(pass, 1);
+      if (index == 0) previous_x.release(block >= kShape.k_slices);
+      if (index == kLast) warp.weights.release();
+      await_wgmma_batches<1>();
+      add_scaled<Decode>(0, sums, scales, warp.sums[index / Decode::kPasses]);
+    }
+    previous_x = warp.x;
+    warp.advance();
+  }
+  await_wgmma_batches<0>();
+  add_scaled<Decode>(1, sums, scales, warp.sums[kWarpStrips - 1]);
+  previous_x.release(block >= kShape.k_slices);
 }
 
 // The previous kernel writes the factors, and leaves room for a whole tile after the last row.

@@ -15,7 +15,7 @@ constexpr int kRowGroups = kShape.row_groups();
 
 template <RecordFormat kFormat, Scaling kScaling, bool = kFormat.dense()>
 struct DecoderChoice {
-  using Type = Decoder<kFormat, kOperand, kScaling>;
+  using Type = Decoder<kFormat, kOperand, kScaling, kShape.table_in_shared>;
 };
 
 template <RecordFormat kFormat, Scaling kScaling>
@@ -66,6 +66,17 @@ struct SharedMemory {
   }
 };
 
+// Run by all math warps, before they first meet.
+template <RecordFormat kFormat>
+BITKILN_INLINE void fill_shared_table() {
+  BITKILN_ROLLED
+  for (u32 at = 16 * threadIdx.x; at < kSharedTableBytes; at += 16 * kLanes * kShape.math_warps()) {
+    const u32 codes = at / kLineBytes;
+    store_shared_four_times(shared_base() + kShared.table + at,
+                            TableCodes<kFormat, kOperand>::decode(&codes, 0));
+  }
+}
+
 // Reads a warp's records of one block from the ring. A strip past the tile's end reads stale
 // bytes, which reach only sums that are never stored.
 template <RecordFormat kFormat, bool = kFormat.dense()>
@@ -80,6 +91,7 @@ struct RecordReader {
   u32 scales;
   u32 zeros;
   u32 factors;
+  u32 table;
 
   BITKILN_INLINE explicit RecordReader(const Accumulator& warp) {
     const u32 block = warp.weights.start() + warp.block_in_stage() * kShared.weight_block_bytes;
@@ -106,6 +118,8 @@ struct RecordReader {
     if constexpr (kFactorBytes > 0) {
       factors = computed_once(tables + kFormat.factors_offset() + lane / 4 * kFactorBytes);
     }
+    if constexpr (kShape.table_in_shared)
+      table = computed_once(warp.weights.base + kShared.table + 4 * lane);
   }
 
   template <class Decode>
@@ -145,6 +159,7 @@ struct RecordReader {
     decoder.normalizers[0] = warp.normalizers[strip][0];
     decoder.normalizers[1] = warp.normalizers[strip][1];
     decoder.unit_factors = unit_factors;
+    if constexpr (kShape.table_in_shared) decoder.shared_table = table;
     if constexpr (Decode::kSharesRecentrings) {
       const Recentring own = decoder.recentring_of_lane(lane_index());
       BITKILN_UNROLL
@@ -199,9 +214,9 @@ struct XAddresses {
   }
 };
 
-// Generated, as its list of operands depends on kShape.rows: sums += weights · x or, unless
+// Generated, as its list of operands depends on kRows: sums += weights · x or, unless
 // kAdds, sums = weights · x.
-template <bool kAdds = true, class Sum>
+template <int kRows, bool kAdds = true, class Sum>
 BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor);
 
 }  // namespace bitkiln::cuda

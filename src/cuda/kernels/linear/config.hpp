@@ -20,6 +20,9 @@ enum class Scaling : unsigned char {
   kFolded,   // the same in fewer instructions, unless the matrix refuses (see kFoldableScaleRatio)
 };
 
+// Two thread blocks with neighbouring tiles may each fetch half of an operand, for both of them.
+enum class Multicast : unsigned char { kNone, kWeights, kX };
+
 constexpr int kLineBytes = 128;
 
 // A thread block multiplies tiles of strips() strips by `rows` rows. K is split in two ways: its
@@ -43,8 +46,13 @@ struct KernelShape {
   // If positive, each row is a route with a row tile of its own, and the kernel picks the route's
   // expert from the logits of this many. That spares one or two tokens the sorting.
   int picks_among = 0;
+  bool reads_ids = false;  // the same, with the experts' ids given
+  Multicast multicast = Multicast::kNone;
+  bool table_in_shared = false;  // codes are looked up there, a pair at a time (see table.cuh)
 
-  constexpr bool has_experts() const { return routed || picks_among > 0; }
+  constexpr bool has_unsorted_routes() const { return picks_among > 0 || reads_ids; }
+  constexpr bool has_experts() const { return routed || has_unsorted_routes(); }
+  constexpr int cluster_blocks() const { return multicast == Multicast::kNone ? cluster : 2; }
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
   // TMA cannot gather routes, and cp.async fetches one row sooner than TMA fetches its descriptor.
   constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1 && !routed; }
@@ -66,6 +74,11 @@ struct KernelShape {
   constexpr int x_producers() const { return routed && engine == Engine::kWarpgroups ? 3 : 1; }
   // 8-bit wgmma works on one part of the rows while the sums of the other are scaled.
   constexpr int row_parts() const { return byte_operands && rows == 128 ? 2 : 1; }
+  // An expert's last tile is seldom full. With at most this many rows it runs a narrower wgmma.
+  constexpr int short_rows() const {
+    if (!routed || engine != Engine::kWarpgroups || byte_operands || rows <= 32) return 0;
+    return rows <= 64 ? 32 : 64;
+  }
 
   constexpr bool preloads_epilogue() const {
     return !persistent() && warp_fragments() <= (math_warps() <= 8 ? 16 : 4);
@@ -116,6 +129,9 @@ struct Epilogue {
 // Of a multiplication whose epilogue scales rows or adds the residual.
 constexpr int kMostFusedRows = 16;
 
+// Each of the 256 pairs of codes has a copy of its values in every bank.
+constexpr int kSharedTableBytes = 256 * kLineBytes;
+
 // Offsets into shared memory.
 struct SharedLayout {
   int x_block_bytes = 0;
@@ -128,6 +144,7 @@ struct SharedLayout {
   int outputs = 0;
   int cluster_sums = 0;  // the sums that other thread blocks of the cluster send
   int warp_cluster_bytes = 0;
+  int table = 0;
   int row_factors = 0;
   int barriers = 0;
   int bytes = 0;
@@ -148,7 +165,8 @@ struct SharedLayout {
         outputs + (shape.stages_outputs ? shape.rows * shape.strips() * kStripChannels * 2 : 0);
     warp_cluster_bytes =
         (shape.cluster - 1) * pieces(shape.rounds(), shape.cluster) * fragment_bytes;
-    row_factors = cluster_sums + shape.math_warps() * warp_cluster_bytes;
+    table = cluster_sums + shape.math_warps() * warp_cluster_bytes;
+    row_factors = table + (shape.table_in_shared ? kSharedTableBytes : 0);
     barriers = row_factors + (shape.rows <= kMostFusedRows ? 4 * kMostFusedRows : 0);
     bytes = barriers + 8 * (2 * shape.weight_stages + 2 * shape.x_stages + 1);
   }
@@ -181,6 +199,7 @@ struct alignas(16) RowTile {
 
 struct RouteCounts {
   int tiles;
+  int long_tiles;   // the short ones are sorted last
   int with_expert;  // the other routes are sorted last
 };
 
@@ -194,6 +213,21 @@ struct RoutedTiles {
   int outputs;
   int first_route;     // counted from the first of x's first row
   int routes_per_row;  // or 0 if the rows of x are sorted already
+  bool settled;        // the routes may be read before the previous kernel ends
+};
+
+struct ExpertIds {
+  const void* ids;
+  int experts;
+  bool are_wide;
+
+  constexpr i64 at(int route) const {
+    return are_wide ? static_cast<const i64*>(ids)[route] : static_cast<const int*>(ids)[route];
+  }
+  constexpr int expert_named(i64 id) const {
+    return id >= kNoExpert && id < experts ? static_cast<int>(id) : kUnknownExpert;
+  }
+  constexpr int expert_of(int route) const { return expert_named(at(route)); }
 };
 
 // Route r takes row r / routes_per_row of x, and the expert at rank r % top_k of token r / top_k.
@@ -264,6 +298,7 @@ struct MultiplyArguments {
   bool overlaps;    // the next kernel may start before this one ends
   int dense_lines;  // in a row of a dense matrix
   PickedExperts picked;
+  ExpertIds listed;
   EpilogueArguments epilogue;
 };
 // NOLINTEND(modernize-avoid-c-arrays)

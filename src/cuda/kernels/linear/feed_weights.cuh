@@ -16,7 +16,12 @@ struct WeightSource {
 template <int kMostBytes>
 BITKILN_INLINE void copy_weight_block(const WeightRing& ring, u32 destination,
                                       const WeightSource& source, u64 policy, int thread) {
-  if constexpr (kHopper) {
+  if constexpr (WeightRing::kMulticast) {
+    const u32 half = source.bytes / 32 * 16;
+    const u32 skipped = multicast_rank() * half;
+    multicast_bulk(destination + skipped, source.start + skipped,
+                   skipped == 0 ? half : source.bytes - half, ring.filled());
+  } else if constexpr (kHopper) {
     copy_bulk(destination, source.start, source.bytes, ring.filled(), policy);
   } else {
     BITKILN_UNROLL
@@ -91,6 +96,7 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
   int issued = 0;
   u64 policy = 0;
   if constexpr (kHopper) policy = cache_policy(call.tiling.row_tiles == 1);
+  ring.open();
   for_each_tile(call, [&](const Tile& tile) {
     const u32 first_strip = uniform(tile.first_strip);
     const u32 strips = uniform(tile.strips);
@@ -125,6 +131,7 @@ BITKILN_INLINE void feed_weights(const MultiplyArguments& call, u32 base, int th
       }
     });
   });
+  ring.close();
   if constexpr (!kHopper) await_copies();
 }
 

@@ -15,11 +15,19 @@ constexpr int kStartBarrier = 0;
 // A producer warp that made its own mbarriers arrives here, but need not wait.
 BITKILN_INLINE void join_start(bool waits) {
   __syncwarp();
-  if constexpr (kShape.cluster > 1) arrive_cluster();
+  if constexpr (kShape.cluster_blocks() > 1) arrive_cluster();
   if (waits) {
     sync_threads(kStartBarrier, kShape.threads());
   } else {
     arrive_threads(kStartBarrier, kShape.threads());
+  }
+}
+
+// The next kernel starts only once the routes exist, so it may take them for settled.
+BITKILN_INLINE void await_routes(const MultiplyArguments& call) {
+  if constexpr (kHopper && kShape.has_experts()) {
+    if (!call.routed.settled) await_previous_kernel();
+    if (call.overlaps) let_next_kernel_start();
   }
 }
 
@@ -44,10 +52,12 @@ BITKILN_INLINE void run_producer_warp(const MultiplyArguments& call, int index) 
   }
   join_start(!kHopper || (kShape.x_producers() > 1 && role > 1));
   if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.producer_registers()>();
-  if constexpr (kHopper && (kShape.has_experts() || kTablesApart)) await_previous_kernel();
+  await_routes(call);
+  if constexpr (kHopper && kTablesApart) await_previous_kernel();
   if (role == 0) feed_weights(call, base, thread);
   const bool feeds_x = kShape.x_producers() > 1 ? role > 0 : role == 1;
-  if (feeds_x && (!kShape.x_by_tensor_map() || leads())) feed_x(call, base, role - 1, thread);
+  if (feeds_x && (!kShape.x_by_tensor_map() || leads()))
+    feed_x(call, base, kShape.x_producers() > 1 ? (role - 1) * kRingThreads + thread : thread);
 }
 
 // DRAM can start on the first blocks while the barriers are still being made.
@@ -55,6 +65,7 @@ BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
   if (warp >= call.head_start || !elect_one_lane()) return;
   constexpr int kBytes = kFormats[0].pitch();
   const Tile tile = tile_at(call, 0, blockIdx.x / kShape.cluster);
+  if (kShape.multicast != Multicast::kNone && tile.strips <= 0) return;
   const int begin = call.segment_blocks[0] * cluster_rank() / kShape.cluster;
   BITKILN_ROLLED
   for (int block = warp; block < call.head_start; block += kShape.math_warps()) {
@@ -65,16 +76,18 @@ BITKILN_INLINE void give_head_start(const MultiplyArguments& call, int warp) {
 
 // Adds the blocks of `share` that belong to this warp's K slice to its sums, starting at `block`.
 // On return, `block` is the warp's first block of the next share, which starts a new stage.
-template <Scaling kScaling, int kIndex>
+template <Scaling kScaling, int kRows, int kIndex>
 BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<kIndex>& share,
                                int& block) {
   constexpr bool kWarpgroups = kShape.engine == Engine::kWarpgroups;
   const int first_warp = kWarpgroups ? warp.position.warp / 4 * 4 : warp.position.warp;
   if (first_warp * kWarpStrips < tile.strips) {
-    if constexpr (kShape.byte_operands) {
-      accumulate_bytes(warp, tile, share, block);
+    if constexpr (kShape.row_parts() > 1) {
+      accumulate_bytes_in_parts(warp, share, block);
+    } else if constexpr (kShape.byte_operands) {
+      accumulate_bytes(warp, share, block);
     } else if constexpr (kWarpgroups) {
-      accumulate_by_warpgroup<kScaling>(warp, share, block);
+      accumulate_by_warpgroup<kScaling, kRows>(warp, share, block);
     } else {
       accumulate_by_warp<kScaling>(warp, share, block);
     }
@@ -85,6 +98,8 @@ BITKILN_INLINE void accumulate(Accumulator& warp, const Tile& tile, const Share<
       kStageStride == 1 ? warp.position.slice : block - aligned(share.blocks, kShape.stage_blocks);
 }
 
+// The tile has at most kRows rows.
+template <int kRows>
 BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Accumulator& warp) {
   constexpr bool kMayRefuse =
       kShape.scaling == Scaling::kFolded && FirstDecoder::kNative == Real::kF16;
@@ -119,8 +134,8 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
     for (int i = 0; i < 4 * kFragments; ++i) warp.sums[i % kWarpStrips][i / kWarpStrips] = 0;
     int block = warp.position.slice;
     for_each_share(call, tile, [&](const auto& share) {
-      refuses ? accumulate<kOtherwise>(warp, tile, share, block)
-              : accumulate<kShape.scaling>(warp, tile, share, block);
+      refuses ? accumulate<kOtherwise, kRows>(warp, tile, share, block)
+              : accumulate<kShape.scaling, kRows>(warp, tile, share, block);
     });
     if constexpr (kShape.byte_operands) apply_row_factors(call, tile, warp);
   };
@@ -135,9 +150,30 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
     multiply();
     if constexpr (kShape.stages_outputs) {
       write_through_shared(call, tile, warp);
+    } else if constexpr (kRows < kShape.rows) {
+      const FragmentWriter writer(call, tile, warp);
+      BITKILN_UNROLL
+      for (int i = 0; i < kFragments; ++i) {
+        const float* sums = warp.sums[i / kRowGroups] + i % kRowGroups * 4;
+        if (8 * (i % kRowGroups) < kRows)
+          writer.write(call, i, 0, {sums[0], sums[1], sums[2], sums[3]});
+      }
     } else {
       Reducer(warp.position).finish(call, warp, FragmentWriter(call, tile, warp));
     }
+  }
+}
+
+// Short tiles have a loop of their own: within one, ptxas would serialise the wgmma instructions.
+BITKILN_INLINE void run_tiles(const MultiplyArguments& call, Accumulator& warp) {
+  const auto run_full = [&](const Tile& tile) { run_tile<kShape.rows>(call, tile, warp); };
+  if constexpr (kShape.short_rows() > 0) {
+    const RouteCounts& counts = *call.routed.counts;
+    const u32 next = for_routed_tiles(call, blockIdx.x, counts.long_tiles, run_full);
+    for_routed_tiles(call, next, counts.tiles,
+                     [&](const Tile& tile) { run_tile<kShape.short_rows()>(call, tile, warp); });
+  } else {
+    for_each_tile(call, run_full);
   }
 }
 
@@ -146,6 +182,7 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) init_cluster_barrier();
   }
+  if constexpr (kShape.table_in_shared) fill_shared_table<kFormats[0]>();
   join_start(true);
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) expect_sums();
@@ -156,19 +193,19 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
                    index % kShape.slice_warps};
   warp.weights.base = warp.x.base = uniform(shared_base());
   warp.weights.stage = warp.x.stage = warp.position.slice / kShape.stage_blocks;
-  // The previous kernel may have made the bias, the tiles or the normalizers.
+  await_routes(call);
+  // The previous kernel may have made the bias or the normalizers.
   if constexpr (kHopper) {
-    if (kShape.has_experts() || kTablesApart || call.bias != nullptr) await_previous_kernel();
+    if (kTablesApart || call.bias != nullptr) await_previous_kernel();
   }
-  PingPong::open(warp.position);
-  for_each_tile(call, [&](const Tile& tile) { run_tile(call, tile, warp); });
-  if constexpr (kShape.routed) fill_unrouted(call, index);
+  run_tiles(call, warp);
+  if constexpr (kShape.routed || kShape.reads_ids) fill_unrouted(call, index);
   if constexpr (kShape.stages_outputs) await_box_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), 1)
     bitkiln_multiply(const __grid_constant__ MultiplyArguments call) {
-  if constexpr (kHopper) {
+  if constexpr (kHopper && !kShape.has_experts()) {
     if (call.overlaps) let_next_kernel_start();
   }
   const int warp = warp_index();

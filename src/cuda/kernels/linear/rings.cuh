@@ -31,8 +31,12 @@ BITKILN_INLINE u32 shared_base() {
 
 // One thread's position in a ring. Every lane releases a stage: that costs no more than one lane
 // doing so for its warp, which compute-sanitizer's racecheck could not follow.
-template <int kStages, int kStageBytes, int kOffset, int kBarriers>
+//
+// A multicast stage is filled by both thread blocks of a pair, so both must have released it.
+template <int kStages, int kStageBytes, int kOffset, int kBarriers, bool kIsMulticast>
 struct Ring {
+  static constexpr bool kMulticast = kIsMulticast;
+
   u32 base;  // of shared memory
   u32 stage = 0;
   u32 lap = 0;
@@ -43,7 +47,7 @@ struct Ring {
     for (u32 i = 0; i < kStages; ++i) {
       init_barrier(Ring{shared_base(), i}.filled(), filling_threads);
       init_barrier(Ring{shared_base(), i}.emptied(),
-                   kShape.stage_blocks * kShape.slice_warps * kLanes);
+                   kShape.stage_blocks * kShape.slice_warps * (kLanes + (kMulticast ? 1 : 0)));
     }
     if constexpr (kHopper) publish_barriers();
   }
@@ -60,6 +64,20 @@ struct Ring {
   BITKILN_INLINE void release(bool held = true) const {
     __syncwarp();
     if (held) arrive(emptied());
+    if constexpr (kMulticast) {
+      arrive_in_cluster_if(held && lane_index() == 0,
+                           address_in_rank(emptied(), 1 - multicast_rank()));
+    }
+  }
+
+  // A producer's first and last act. The other thread block's barriers must exist while they are
+  // used.
+  BITKILN_INLINE void open() const {
+    if constexpr (kMulticast) await_cluster();
+  }
+  BITKILN_INLINE void close() {
+    BITKILN_ROLLED
+    for (int i = 0; kMulticast && i < kStages; ++i, advance()) await_emptied();
   }
 
   BITKILN_INLINE void advance(int stages = 1) {
@@ -71,10 +89,10 @@ struct Ring {
   }
 };
 
-using WeightRing =
-    Ring<kShape.weight_stages, kShared.weight_stage_bytes, kShared.weights, kShared.barriers>;
-using XRing =
-    Ring<kShape.x_stages, kShared.x_stage_bytes, 0, kShared.barriers + 16 * kShape.weight_stages>;
+using WeightRing = Ring<kShape.weight_stages, kShared.weight_stage_bytes, kShared.weights,
+                        kShared.barriers, kShape.multicast == Multicast::kWeights>;
+using XRing = Ring<kShape.x_stages, kShared.x_stage_bytes, 0,
+                   kShared.barriers + 16 * kShape.weight_stages, kShape.multicast == Multicast::kX>;
 
 BITKILN_INLINE u32 cluster_barrier() { return shared_base() + kShared.bytes - 8; }
 

@@ -6,13 +6,16 @@
 // source defines kInput and kToIntegers. A thread takes one step of slots at a time.
 namespace bitkiln::cuda {
 
+// The last rows come first, since L2 may still have them, and will then have the first ones' bytes.
+BITKILN_INLINE i64 own_row() { return gridDim.x - 1 - blockIdx.x; }
+
 struct StepOfX {
   alignas(16) u32 pairs[kStepSlots / 2] = {};
 
   BITKILN_INLINE StepOfX(const RoundingArguments& call, int step) {
     if (step * 2 * kStepSlots >= call.x_lines * kLineBytes) return;
     const uint4* halves =
-        reinterpret_cast<const uint4*>(call.x + blockIdx.x * call.x_pitch) + 2 * step;
+        reinterpret_cast<const uint4*>(call.x + own_row() * call.x_pitch) + 2 * step;
     *reinterpret_cast<uint4*>(pairs) = halves[0];
     *reinterpret_cast<uint4*>(pairs + 4) = halves[1];
   }
@@ -56,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(kMostRoundingThreads)
   const float magnitude = float_of_half<kInput>(largest, 0);
   const float factor = (magnitude < 0x1p-110F ? 0x1p-110F : magnitude) / (kToIntegers ? 127 : 448);
   const float scale = 1 / factor;
-  if (threadIdx.x == 0) call.row_factors[blockIdx.x] = factor;
-  uint4* out = reinterpret_cast<uint4*>(call.bytes) + i64{blockIdx.x} * call.steps;
+  if (threadIdx.x == 0) call.row_factors[own_row()] = factor;
+  uint4* out = reinterpret_cast<uint4*>(call.bytes) + own_row() * call.steps;
   if (threadIdx.x < call.steps) out[threadIdx.x] = kept[0].rounded(scale);
   if (second < call.steps) out[second] = kept[1].rounded(scale);
   for (int step = second + blockDim.x; step < call.steps; step += blockDim.x)

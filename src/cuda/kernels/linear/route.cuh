@@ -3,94 +3,134 @@
 #include "cuda/kernels/linear/row_config.hpp"
 #include "cuda/kernels/ptx/ptx.cuh"
 
-// Sorts routes by expert and cuts each expert's rows into tiles. Every thread block counts all the
-// routes, so none waits for another, and writes for its own share of the experts. The order within
-// an expert depends on timing, but a row's result does not depend on its place.
+// Sorts routes by expert and cuts each expert's rows into tiles. A thread places one route. Every
+// thread block counts all the routes, so none waits for another. The order within an expert depends
+// on timing, but a row's result does not depend on its place.
 namespace bitkiln::cuda {
 
-// Ids that name no expert share the last bucket.
-BITKILN_INLINE int bucket_of(const RouteArguments& call, i64 id) {
-  return static_cast<u64>(id) < call.experts ? id : call.experts;
+// Routes without an expert share the last bucket.
+template <class Id>
+BITKILN_INLINE u32 bucket_of(const RouteArguments& call, Id id) {
+  return id < Id(call.ids.experts) ? id : call.ids.experts;
 }
 
-BITKILN_INLINE i64 id_of(const RouteArguments& call, int route) {
-  return call.ids_are_wide ? static_cast<const i64*>(call.ids)[route]
-                           : static_cast<const int*>(call.ids)[route];
-}
-
-BITKILN_INLINE bool is_own(int bucket) { return (bucket & (gridDim.x - 1)) == blockIdx.x; }
-
-// Loads several ids before it uses one.
-template <class Body>
-BITKILN_INLINE void for_each_route(const RouteArguments& call, Body body) {
-  constexpr int kAtOnce = __CUDA_ARCH__ >= 900 ? 16 : 8;  // 16 spill on sm_80
+// Loads several ids before it uses one. Id is unsigned.
+template <class Id>
+BITKILN_INLINE void count_ids(const RouteArguments& call, int begin, int end, u32* sizes) {
+  constexpr int kAtOnce = 8;
   BITKILN_ROLLED
-  for (int first = threadIdx.x; first < call.routes; first += kAtOnce * blockDim.x) {
-    i64 ids[kAtOnce];
+  for (int first = begin + threadIdx.x; first < end; first += kAtOnce * kRouteThreads) {
+    Id ids[kAtOnce];
     BITKILN_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int route = first + i * blockDim.x;
-      if (route < call.routes) ids[i] = id_of(call, route);
+      if (first + i * kRouteThreads < end)
+        ids[i] = static_cast<const Id*>(call.ids.ids)[first + i * kRouteThreads];
     }
     BITKILN_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int route = first + i * blockDim.x;
-      if (route >= call.routes) break;
-      body(route, ids[i]);
+      if (first + i * kRouteThreads < end) atomicAdd(sizes + bucket_of(call, ids[i]), 1);
     }
   }
 }
 
-// The sum of `value` over the threads before this one.
-BITKILN_INLINE u64 sum_before(u64 value) {
-  __shared__ u64 warp_totals[kRouteThreads / kLanes];
-  u64 sum = value;
+// A thread block has fewer than kRouteThreads only if it is alone.
+BITKILN_INLINE void count_routes(const RouteArguments& call, int begin, int end, u32* sizes) {
+  call.ids.are_wide ? count_ids<u64>(call, begin, end, sizes)
+                    : count_ids<u32>(call, begin, end, sizes);
+}
+
+struct PrefixSum {
+  u64 before;  // over the threads before this one
+  u64 total;
+};
+
+// Over this lane and those before it.
+BITKILN_INLINE u64 running_sum(u64 sum) {
   BITKILN_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
     const u64 earlier = __shfl_up_sync(kAllLanes, sum, distance);
     if (lane_index() >= distance) sum += earlier;
   }
+  return sum;
+}
+
+BITKILN_INLINE PrefixSum prefix_sum(u64 value) {
+  __shared__ u64 warp_totals[kRouteThreads / kLanes];
+  const u64 sum = running_sum(value);
   if (lane_index() == kLanes - 1) warp_totals[threadIdx.x / kLanes] = sum;
   __syncthreads();
-  for (int warp = 0; warp < threadIdx.x / kLanes; ++warp) sum += warp_totals[warp];
-  return sum - value;
+  const u32 warp = threadIdx.x / kLanes;
+  const u64 totals =
+      running_sum(lane_index() < blockDim.x / kLanes ? warp_totals[lane_index()] : 0);
+  return {sum - value + __shfl_sync(kAllLanes, totals, warp) - warp_totals[warp],
+          __shfl_sync(kAllLanes, totals, kLanes - 1)};
+}
+
+// Tiles are dealt to the SMs in turn. Short ones take less time, so they come last: every SM then
+// gets as many of each kind.
+BITKILN_INLINE bool is_short(const RouteArguments& call, int rows) {
+  return rows > 0 && rows <= call.short_rows;
+}
+
+// One sum counts rows, long tiles and short tiles, in fields of this many bits.
+constexpr int kCountBits = 21;
+
+BITKILN_INLINE u64 counts_of(const RouteArguments& call, int rows) {
+  const u64 short_tiles = is_short(call, rows % call.tile_rows) ? 1 : 0;
+  return rows | (pieces(rows, call.tile_rows) - short_tiles | short_tiles << kCountBits)
+                    << kCountBits;
+}
+
+BITKILN_INLINE int count_at(u64 counts, int field) {
+  return counts >> field * kCountBits & (1 << kCountBits) - 1;
 }
 
 extern "C" __global__ void __launch_bounds__(kRouteThreads)
     bitkiln_route(const __grid_constant__ RouteArguments call) {
-  extern __shared__ int cursors[];  // for each bucket: its size, then its next free row
-  const int buckets = call.experts + 1;
-  for (int i = threadIdx.x; i < buckets; i += blockDim.x) cursors[i] = 0;
-  follow_previous_kernel(call.overlaps);
-  __syncthreads();
-  for_each_route(call, [&](int, i64 id) { atomicAdd(cursors + bucket_of(call, id), 1); });
-  __syncthreads();
-
-  // Rows are counted in the low half of a sum, and tiles in the high half.
+  // For each bucket: its size, with the part from earlier thread blocks in the high half. Then its
+  // next free row.
+  extern __shared__ u32 cursors[];
+  const int experts = call.ids.experts;
+  const int buckets = experts + 1;
   const int first = min(buckets, threadIdx.x * pieces(buckets, blockDim.x));
   const int end = min(buckets, first + pieces(buckets, blockDim.x));
+  for (int i = first; i < end; ++i) cursors[i] = 0;
+  follow_previous_kernel(call.overlaps);
+  const int first_route = blockIdx.x * kRouteThreads;
+  const int route = first_route + threadIdx.x;
+  const i64 id = route < call.routes ? call.ids.at(route) : 0;
+  __syncthreads();
+  if (blockIdx.x > 0) {
+    count_routes(call, 0, first_route, cursors);
+    __syncthreads();
+    for (int i = first; i < end; ++i) cursors[i] *= 0x10001;
+    __syncthreads();
+  }
+  count_routes(call, first_route, call.routes, cursors);
+  __syncthreads();
+
   u64 own = 0;
-  for (int i = first; i < end; ++i)
-    own += cursors[i] | u64(pieces(cursors[i], call.tile_rows)) << 32;
-  const u64 before = sum_before(own);
-  int row = static_cast<u32>(before);
-  int tile = before >> 32;
+  for (int i = first; i < min(end, experts); ++i) own += counts_of(call, cursors[i] & 0xFFFF);
+  const PrefixSum counts = prefix_sum(own);
+  int row = count_at(counts.before, 0);
+  int long_tile = count_at(counts.before, 1);
+  int short_tile = count_at(counts.total, 1) + count_at(counts.before, 2);
   for (int bucket = first; bucket < end; ++bucket) {
-    const int rows = cursors[bucket];
-    cursors[bucket] = row;
-    if (bucket == call.experts && is_own(bucket)) *call.counts = {tile, row};
-    for (int done = 0; done < rows && bucket < call.experts; done += call.tile_rows, ++tile) {
-      if (is_own(bucket)) call.tiles[tile] = {bucket, row + done, min(call.tile_rows, rows - done)};
+    const int rows = cursors[bucket] & 0xFFFF;
+    cursors[bucket] = row + (cursors[bucket] >> 16);
+    if (bucket == experts && blockIdx.x == 0) *call.counts = {short_tile, long_tile, row};
+    for (int done = 0; done < rows && bucket < experts; done += call.tile_rows) {
+      const int height = min(call.tile_rows, rows - done);
+      const int tile = is_short(call, height) ? short_tile++ : long_tile++;
+      if (blockIdx.x == 0) call.tiles[tile] = {bucket, row + done, height};
     }
     row += rows;
   }
   __syncthreads();
 
-  for_each_route(call, [&](int route, i64 id) {
-    const int bucket = bucket_of(call, id);
-    const int expert = bucket < call.experts ? bucket : id == -1 ? kNoExpert : kUnknownExpert;
-    if (is_own(bucket)) call.sorted[atomicAdd(cursors + bucket, 1)] = {route, expert};
-  });
+  if (route >= call.routes) return;
+  call.sorted[atomicAdd(cursors + bucket_of<u64>(call, id), 1)] = {route,
+                                                                   call.ids.expert_named(id)};
 }
 
 }  // namespace bitkiln::cuda

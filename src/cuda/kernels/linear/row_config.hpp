@@ -8,14 +8,13 @@ namespace bitkiln::cuda {
 constexpr int kRouteThreads = 1024;
 
 struct RouteArguments {
-  const void* ids;
+  ExpertIds ids;
   SortedRoute* sorted;
   RowTile* tiles;
   RouteCounts* counts;
   int routes;
-  int experts;
   int tile_rows;
-  bool ids_are_wide;
+  int short_rows;  // see KernelShape
   bool overlaps;
 };
 
@@ -69,8 +68,10 @@ constexpr int norm_threads(int width) {
 
 struct NormArguments {
   const void* x;
+  const void* residual;  // or null
   const void* weight;
   void* y;
+  void* sum;  // of x and the residual
   float epsilon;
   bool overlaps;
 };

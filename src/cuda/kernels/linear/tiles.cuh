@@ -13,7 +13,9 @@ constexpr bool kTablesApart = kFormats[0].tables_apart;
 static_assert(!kTablesApart || (kSegments == 1 && !kShape.routed));
 
 constexpr bool kDense = kFormats[0].dense();
-static_assert(kShape.picks_among == 0 || kShape.rows == 1);
+static_assert(!kShape.has_unsorted_routes() || kShape.rows == 1);
+static_assert(kShape.multicast == Multicast::kNone ||
+              (kShape.persistent() && !kShape.routed && !kDense && !kTablesApart));
 
 struct Tile {
   int first_row;
@@ -33,6 +35,7 @@ struct Tile {
 };
 
 BITKILN_INLINE int cluster_rank() { return blockIdx.x % kShape.cluster; }
+BITKILN_INLINE int multicast_rank() { return blockIdx.x % 2; }
 
 template <int kExperts>
 BITKILN_INLINE int picked_expert(const PickedExperts& picked, u32 route) {
@@ -43,7 +46,7 @@ BITKILN_INLINE int picked_expert(const PickedExperts& picked, u32 route) {
   return ranking.next().expert;
 }
 
-// If the kernel picks its own expert, the result does not have one yet.
+// If the routes are unsorted, the result has no expert yet.
 BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int channel_tile) {
   const Tiling& tiling = call.tiling;
   const int first =
@@ -52,36 +55,52 @@ BITKILN_INLINE Tile tile_at(const MultiplyArguments& call, int row_tile, int cha
   RowTile rows{0, row_tile * kShape.rows, min(kShape.rows, call.rows - row_tile * kShape.rows)};
   if constexpr (kShape.routed) rows = call.routed.tiles[row_tile];
   const int x_row =
-      kShape.picks_among > 0 ? u32(row_tile) / call.routed.routes_per_row : rows.first_row;
+      kShape.has_unsorted_routes() ? u32(row_tile) / call.routed.routes_per_row : rows.first_row;
   return {rows.first_row, rows.rows, first, min(strips, call.strips - first), rows.expert, x_row};
+}
+
+// This thread block's tiles from `index` on, in the first `row_tiles`. Returns the next index.
+template <class Body>
+BITKILN_INLINE u32 for_routed_tiles(const MultiplyArguments& call, u32 index, u32 row_tiles,
+                                    Body body) {
+  const u32 across = call.tiling.channel_tiles;
+  BITKILN_ROLLED
+  for (; index < across * row_tiles; index += gridDim.x)
+    body(tile_at(call, index / across, index % across));
+  return index;
 }
 
 template <bool kNeedsExpert = true, class Body>
 BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
   if constexpr (kShape.routed) {
-    const u32 across = call.tiling.channel_tiles;
-    const u32 count = across * call.routed.counts->tiles;
-    BITKILN_ROLLED
-    for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
-      body(tile_at(call, index / across, index % across));
-    }
+    for_routed_tiles(call, blockIdx.x, call.routed.counts->tiles, body);
   } else if constexpr (kShape.persistent()) {
-    const u32 across = call.tiling.channel_tiles;
-    const u32 down = call.tiling.row_tiles;
-    const u32 band = call.tiling.band;
+    // A pair of thread blocks takes two tiles at once. Both compute the last of an odd number.
+    constexpr u32 kPairAcross = kShape.multicast == Multicast::kX ? 2 : 1;
+    constexpr u32 kPairDown = kShape.multicast == Multicast::kWeights ? 2 : 1;
+    constexpr u32 kBlocks = kPairAcross * kPairDown;
+    const Tiling& tiling = call.tiling;
+    const u32 across = (tiling.channel_tiles + kPairAcross - 1) / kPairAcross;
+    const u32 down = (tiling.row_tiles + kPairDown - 1) / kPairDown;
+    const u32 band = tiling.band / kPairDown;
+    const auto own = [](u32 place, u32 pair, u32 tiles) {
+      return pair == 1 ? place : min(2 * place + multicast_rank(), tiles - 1);
+    };
     BITKILN_ROLLED
-    for (u32 index = blockIdx.x; index < across * down; index += gridDim.x) {
+    for (u32 index = blockIdx.x / kBlocks; index < across * down; index += gridDim.x / kBlocks) {
       const u32 top = index / (band * across) * band;
       const u32 height = min(band, down - top);
       const u32 within = index - top * across;
-      body(tile_at(call, top + within % height, within / height));
+      body(tile_at(call, own(top + within % height, kPairDown, tiling.row_tiles),
+                   own(within / height, kPairAcross, tiling.channel_tiles)));
     }
   } else {
     Tile tile = tile_at(call, blockIdx.y, blockIdx.x / kShape.cluster);
     if constexpr (kNeedsExpert && kShape.picks_among > 0)
       tile.expert =
           picked_expert<kShape.picks_among + (kShape.picks_among == 0)>(call.picked, blockIdx.y);
-    body(tile);
+    if constexpr (kShape.reads_ids) tile.expert = call.listed.expert_of(blockIdx.y);
+    if (!kShape.reads_ids || tile.expert >= 0) body(tile);
   }
 }
 

@@ -110,13 +110,22 @@ BITKILN_INLINE void write_through_shared(const MultiplyArguments& call, const Ti
 // look at the ids without waiting for them.
 BITKILN_INLINE void fill_unrouted(const MultiplyArguments& call, int warp) {
   const RoutedTiles& routed = call.routed;
-  BITKILN_ROLLED
-  for (int row = routed.counts->with_expert + warp * gridDim.x + blockIdx.x; row < call.rows;
-       row += kShape.math_warps() * gridDim.x) {
-    const SortedRoute sorted = routed.sorted[row];
+  const auto fill = [&](const SortedRoute& unrouted) {
+    await_previous_kernel_if_any();
     for (int i = lane_index(); i < routed.outputs; i += kLanes) {
-      routed.final_y[i64{sorted.route} * routed.outputs + i] =
-          sorted.expert == kNoExpert ? 0 : 0x7FFF;
+      routed.final_y[i64{unrouted.route} * routed.outputs + i] =
+          unrouted.expert == kNoExpert ? 0 : 0x7FFF;
+    }
+  };
+  if constexpr (kShape.reads_ids) {
+    if (warp > 0 || blockIdx.x > 0) return;
+    const SortedRoute own{static_cast<int>(blockIdx.y), call.listed.expert_of(blockIdx.y)};
+    if (own.expert < 0) fill(own);
+  } else {
+    BITKILN_ROLLED
+    for (int row = routed.counts->with_expert + warp * gridDim.x + blockIdx.x; row < call.rows;
+         row += kShape.math_warps() * gridDim.x) {
+      fill(routed.sorted[row]);
     }
   }
 }

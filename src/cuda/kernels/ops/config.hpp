@@ -69,6 +69,17 @@ struct ActivateArguments {
   bool overlaps;
 };
 
+constexpr int kSumRoutesThreads = 128;
+
+struct SumRoutesArguments {
+  const Half* outputs;   // [rows, top_k, width]
+  const float* weights;  // [rows, top_k]
+  Half* y;
+  int top_k;
+  int width;
+  bool overlaps;
+};
+
 constexpr int kMostRankedExperts = 1024;
 constexpr int kChooseWarps = 4;
 

@@ -2,7 +2,8 @@
 
 #include "cuda/kernels/ptx/ptx.cuh"
 
-// y = x / rms(x) · weight, a row to a thread block. The generated source defines kType and kWidth.
+// y = x / rms(x) · weight, a row to a thread block, after adding any residual to x. The generated
+// source defines kType and kWidth.
 namespace bitkiln::cuda {
 
 constexpr int kThreads = norm_threads(kWidth);
@@ -23,6 +24,10 @@ struct RowShare {
 
   BITKILN_INLINE explicit RowShare(const uint4* row) {
     for_each_piece([&](uint4& piece, int place) { piece = row[place]; });
+  }
+
+  BITKILN_INLINE void store(uint4* row) {
+    for_each_piece([&](const uint4& piece, int place) { row[place] = piece; });
   }
 
   BITKILN_INLINE float at(int pair, int half) const {
@@ -52,6 +57,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const i64 start = i64{blockIdx.x} * (kWidth / kNormPiece);
   RowShare x(static_cast<const uint4*>(call.x) + start);
   const RowShare weight(weight_row);
+  if (call.residual != nullptr) {
+    const RowShare residual(static_cast<const uint4*>(call.residual) + start);
+    BITKILN_UNROLL
+    for (int i = 0; i < kPieces * kNormPiece / 2; ++i)
+      x.pairs[i] = pair_of<kType>(x.at(i, 0) + residual.at(i, 0), x.at(i, 1) + residual.at(i, 1));
+    x.store(static_cast<uint4*>(call.sum) + start);
+  }
 
   float squares = 0;
   BITKILN_UNROLL
@@ -62,8 +74,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     x.pairs[i] =
         pair_of<kType>(x.at(i, 0) * scale * weight.at(i, 0), x.at(i, 1) * scale * weight.at(i, 1));
   }
-  x.for_each_piece(
-      [&](const uint4& piece, int place) { static_cast<uint4*>(call.y)[start + place] = piece; });
+  x.store(static_cast<uint4*>(call.y) + start);
 }
 
 }  // namespace bitkiln::cuda

@@ -38,6 +38,7 @@ BITKILN_INLINE u32 pair_of(float low, float high) {
 }
 
 BITKILN_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+BITKILN_INLINE u32 bits_of_float(float value) { return __float_as_uint(value); }
 
 BITKILN_INLINE u32 count_ones(u32 bits) { return __popc(bits); }
 
@@ -81,6 +82,26 @@ BITKILN_INLINE u32 look_up_bytes(u32 low, u32 high, u32 selector) {
 
 // No addition is fused with it.
 BITKILN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// The word at `address` + 128 · byte `index` of `word`, in shared memory that no longer changes.
+BITKILN_INLINE u32 look_up_in_shared(u32 address, u32 word, int index) {
+  u32 d;
+  asm("dp4a.u32.u32 %0, %1, %2, %3; ld.shared.u32 %0, [%0];"
+      : "=r"(d)
+      : "r"(word), "r"(128U << 8 * index), "r"(address));
+  return d;
+}
+
+constexpr bool kConvertsE4M3 = __CUDA_ARCH__ >= 890;
+
+// The two e4m3 numbers in one half of `word`, as float16.
+BITKILN_INLINE u32 halves_of_e4m3(u32 word, int half) {
+  u32 d;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(d)
+      : "h"(static_cast<unsigned short>(word >> 16 * half)));
+  return d;
+}
 
 // Roughly a / b, clamped to [0, 1]. NaN gives 0.
 BITKILN_INLINE float saturated_ratio(float a, float b) {

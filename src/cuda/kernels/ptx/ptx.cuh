@@ -23,6 +23,12 @@ BITKILN_INLINE char* computed_once(char* pointer) {
       __shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane_index()));
 }
 
+// The opposite: it is computed each time, or the compiler would keep a 64-bit product in registers.
+BITKILN_INLINE const char* offset_by_pieces(const char* start, u32 pieces) {
+  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(start) : "r"(pieces));
+  return start;
+}
+
 // Over each kWidth neighbouring lanes, which all get the same bits.
 template <int kWidth = kLanes>
 BITKILN_INLINE float warp_sum(float value) {
@@ -40,27 +46,19 @@ BITKILN_INLINE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The same without a branch, which would make ptxas serialise the wgmma instructions near it.
-#define BITKILN_BARRIER_IF(operation)                                   \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p bar." operation \
-               " %0, %1;}" ::"r"(barrier),                              \
-               "r"(threads), "r"(u32{wanted})                           \
-               : "memory")
-
-BITKILN_INLINE void sync_threads_if(bool wanted, int barrier, int threads) {
-  BITKILN_BARRIER_IF("sync");
-}
-
-BITKILN_INLINE void arrive_threads_if(bool wanted, int barrier, int threads) {
-  BITKILN_BARRIER_IF("arrive");
-}
-
 BITKILN_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 BITKILN_INLINE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Reads 16 bytes that are not needed again, so that L2 drops them first.
+BITKILN_INLINE void load_once(u32* words, const void* address) {
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
 }
 
 // Reads kBytes, a power of two, into the first words of `words`.
@@ -88,6 +86,10 @@ BITKILN_INLINE void load_shared(u32* words, u32 address) {
 
 BITKILN_INLINE void store_shared(u32 address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+BITKILN_INLINE void store_shared_four_times(u32 address, u32 word) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(word) : "memory");
 }
 
 // These four are predicated by hand: the compiler would branch round each, and wait for each.
@@ -219,6 +221,14 @@ BITKILN_INLINE void copy_async(u32 destination, const void* source, bool present
                : "memory");
 }
 
+BITKILN_INLINE void copy_async_if(bool wanted, u32 destination, const void* source, bool present) {
+  asm volatile(
+      "{.reg .pred p, absent; setp.ne.u32 p, %3, 0; setp.eq.u32 absent, %2, 0;"
+      " @p cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(destination),
+      "l"(source), "r"(u32{present}), "r"(u32{wanted})
+      : "memory");
+}
+
 BITKILN_INLINE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -294,6 +304,24 @@ BITKILN_INLINE void copy_bulk(u32 destination, const void* source, u32 bytes, u3
                : "memory");
 }
 
+// To the same place, and the same barrier, in both thread blocks of a pair.
+BITKILN_INLINE void multicast_bulk(u32 destination, const void* source, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], 3;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+BITKILN_INLINE void multicast_box(u32 destination, const TensorMap& map, int row, int chunk,
+                                  u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], 3;" ::"r"(destination),
+      "l"(&map), "r"(0), "r"(row), "r"(chunk), "r"(barrier)
+      : "memory");
+}
+
 BITKILN_INLINE void prefetch_bulk(const void* source, u32 bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                "r"(bytes), "l"(policy)
@@ -354,6 +382,14 @@ BITKILN_INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "
 BITKILN_INLINE u32 address_in_rank(u32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+BITKILN_INLINE void arrive_in_cluster_if(bool wanted, u32 barrier) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+          barrier),
+      "r"(u32{wanted})
+      : "memory");
 }
 
 BITKILN_INLINE void send_fragment(u32 address, const float* sums, u32 barrier) {

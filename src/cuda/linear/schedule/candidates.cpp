@@ -96,14 +96,30 @@ class Candidates {
         if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
         sized.stages_outputs =
             sized.persistent() && sized.rows >= 96 && !problem_.format.pairs_gates;
-        if (add(sized) || !sized.stages_outputs) continue;
-        sized.stages_outputs = false;
-        add(sized);
+        add_staged_if_it_fits(sized);
+        sized.multicast = multicast_for(sized);
+        if (sized.multicast != Multicast::kNone) add_staged_if_it_fits(sized);
       }
     }
   }
 
+  void add_staged_if_it_fits(KernelShape shape) {
+    if (add(shape) || !shape.stages_outputs) return;
+    shape.stages_outputs = false;
+    add(shape);
+  }
+
+  // The larger operand. 8-bit tensor cores outrun L2; for the others this only saves power.
+  Multicast multicast_for(const KernelShape& shape) const {
+    const RecordFormat& format = problem_.format.segments.front();
+    if (!shape.persistent() || shape.rows < 128 || format.dense() || format.tables_apart)
+      return Multicast::kNone;
+    if (shape.byte_operands) return rows_ > shape.rows ? Multicast::kWeights : Multicast::kNone;
+    return rows_ >= 1024 ? Multicast::kX : Multicast::kNone;
+  }
+
   bool add(KernelShape shape) {
+    shape.table_in_shared = problem_.keeps_table_in_shared();
     shape.scaling = scaling_for(problem_, shape);
     if (shape.math_warps() > kMostMathWarps || shape.k_slices * shape.cluster > problem_.blocks ||
         !fits_registers(problem_, shape) || !fit_rings(problem_, shape)) {

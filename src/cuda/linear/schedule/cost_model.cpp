@@ -20,7 +20,7 @@ double code_instructions(const RecordFormat& format) {
     case CodeFamily::kMinifloat:
       break;
   }
-  return 16;
+  return format.bits == 4 ? 12 : 16;
 }
 
 // For each unit. GPTQModel's offsets were left out when the constants were fitted.
@@ -38,7 +38,7 @@ double decode_instructions(const RecordFormat& format, const KernelShape& shape)
     return 4 + static_cast<double>(format.units() * per_unit) / kBlockSteps;
   }
   if (format.dense()) return 2;
-  const double codes = code_instructions(format);
+  const double codes = shape.table_in_shared ? 9 : code_instructions(format);
   if (format.rounds_to_int8) return codes + (shape.scaling == Scaling::kFolded ? 2 : 16);
   if (format.scales == ScaleKind::kNone) return codes;
   const int per_unit = (shape.scaling == Scaling::kSums ? 2 + 4 * shape.row_groups() : 6) +
@@ -74,13 +74,16 @@ TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips,
   const double latency =
       wgmma ? costs.wgmma_latency + steps * instructions * costs.wgmma_latency_per_instruction +
                   costs.wgmma_latency_per_batch * kBlockSteps / shape.batch_steps +
-                  (scales_sums ? shape.warp_strips * shape.rows * costs.wgmma_latency_per_scaled_row
-                               : 0)
+                  (scales_sums || shape.byte_operands
+                       ? shape.warp_strips * shape.rows * costs.wgmma_latency_per_scaled_row
+                       : 0)
             : costs.mma_latency + steps * (groups * costs.mma_latency_per_row_group +
                                            std::max(0.0, instructions - costs.hidden_instructions) *
                                                costs.mma_latency_per_instruction);
-  const double shared_reads =
-      wgmma ? 0 : busy_warps * shape.k_slices * groups * costs.shared_read_per_row_group;
+  const int table_reads = shape.table_in_shared ? 2 * shape.warp_strips : 0;  // as groups of rows
+  const double shared_reads = wgmma ? 0
+                                    : busy_warps * shape.k_slices * (groups + table_reads) *
+                                          costs.shared_read_per_row_group;
   const double block_kib =
       (shape.rows * shape.block_lines() * kLineBytes + strips * problem.format.largest_record()) /
       1024.0;
@@ -88,12 +91,20 @@ TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips,
                         (shape.on_hopper() ? costs.bulk_copy_per_kib : costs.async_copy_per_kib);
   const double issue = shape.k_slices * (costs.issue_copy + costs.issue_stage / shape.stage_blocks);
 
+  const double x_kib = shape.rows * shape.block_lines() * kLineBytes / 1024.0;
+  const double shared_kib = shape.multicast == Multicast::kNone ? 0
+                            : shape.multicast == Multicast::kX  ? x_kib
+                                                                : block_kib - x_kib;
+  const double saving =
+      shared_kib / 2 * costs.multicast_saving_per_kib * (shape.byte_operands ? 6 : 1);
+
   const double output_kib = strips * kStripChannels * shape.rows * 2 / 1024.0;
   const double sums_kib =
       shape.warp_fragments() * shape.slice_warps * (shape.rows == 1 ? 0.125 : 0.5);
   // The resources overlap, but not perfectly: a root of squares lies between their sum and maximum.
   return {std::sqrt(square(schedulers) + square(latency) + square(shared_reads) + square(copies) +
-                    square(issue)),
+                    square(issue)) -
+              saving,
           output_kib / shape.cluster *
                   (shape.stages_outputs ? costs.staged_write_per_kib : costs.write_per_kib) +
               sums_kib * ((shape.k_slices - 1) * costs.slice_sum_per_kib +
@@ -112,7 +123,7 @@ double estimated_microseconds(const Problem& problem, const Schedule& schedule, 
   const TileCost shorter = tile_cost(problem, shape, tiling.strips, costs);
 
   const auto waves_of = [&](int channel_tiles) {
-    return std::ceil(static_cast<double>(channel_tiles) * tiling.row_tiles /
+    return std::ceil(static_cast<double>(tiles_computed(shape, channel_tiles, tiling.row_tiles)) /
                      clusters_at_once(problem.device, shape.cluster));
   };
   const double waves = waves_of(tiling.channel_tiles);

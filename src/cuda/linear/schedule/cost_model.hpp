@@ -38,6 +38,7 @@ struct Costs {
   double shared_read_per_row_group = 5.25;
   double bulk_copy_per_kib = 3;
   double async_copy_per_kib = 11.5;
+  double multicast_saving_per_kib = 1;  // that the other thread block fetches; 6x for bytes
   double issue_copy = 19.2;
   double issue_stage = 33;
 

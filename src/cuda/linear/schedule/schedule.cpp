@@ -11,6 +11,8 @@ constexpr int kHeadStartBytes = 14 * 1024;
 constexpr int kDeepestRingBytes = 136 * 1024;
 constexpr int kMostStages = 16;
 constexpr int kBandRowTiles = 8;
+// A band is twice as tall if its rows of x still take no more of L2 than this.
+constexpr int64_t kMostBandBytes = 8 << 20;
 
 int stages_in_flight(int stage_bytes) { return std::max(2, pieces(kBytesInFlight, stage_bytes)); }
 
@@ -59,7 +61,9 @@ int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
 int registers_beyond_shape(const RecordFormat& format, const KernelShape& shape) {
   if (format.dense()) return 0;
   if (shape.byte_operands) return extra_byte_registers(format);
-  const int table = format.element != Element::kTable ? 0 : format.table.of_bytes ? 6 : 10;
+  const int table = format.element != Element::kTable                ? 0
+                    : format.table.of_bytes || shape.table_in_shared ? 6
+                                                                     : 10;
   const int offsets = !format.has_offsets || format.tables_apart ? 0
                       : shape.scaling == Scaling::kSums
                           ? (shape.rows > 1 ? 6 : 4) + 8 * shape.row_groups()
@@ -77,13 +81,18 @@ Tiling Schedule::tiling(int strips, int rows) const {
           granules / channel_tiles * granule,
           granules % channel_tiles,
           granule,
-          kBandRowTiles};
+          band};
 }
 
 // A cluster stays within one group of SMs, and the groups' sizes are even but vary between chips.
 int clusters_at_once(const Device& device, int cluster) {
   return std::max(
       1, (cluster > 2 ? device.multiprocessors * 7 / 8 : device.multiprocessors) / cluster);
+}
+
+int64_t tiles_computed(const KernelShape& shape, int channel_tiles, int row_tiles) {
+  return int64_t{aligned(channel_tiles, shape.multicast == Multicast::kX ? 2 : 1)} *
+         aligned(row_tiles, shape.multicast == Multicast::kWeights ? 2 : 1);
 }
 
 bool fits_registers(const Problem& problem, const KernelShape& shape) {
@@ -111,9 +120,12 @@ bool fit_rings(const Problem& problem, KernelShape& shape) {
       std::min(stages_in_flight(layout.weight_stage_bytes) + 2 * stride, kMostStages), stride);
   shape.x_stages = aligned(wgmma || shape.rows == 1 ? 6 : 4 + stride, stride);
   while (!fits_shared_memory(problem, shape)) {
-    const bool x_is_larger =
-        shape.x_stages * layout.x_stage_bytes > 2 * shape.weight_stages * layout.weight_stage_bytes;
-    if (shape.x_stages > least && (x_is_larger || shape.weight_stages <= least)) {
+    // Multicast weights must wait for two thread blocks, and so need as many stages as x.
+    const bool x_can_spare = shape.multicast == Multicast::kWeights
+                                 ? shape.x_stages > shape.weight_stages
+                                 : shape.x_stages * layout.x_stage_bytes >
+                                       2 * shape.weight_stages * layout.weight_stage_bytes;
+    if (shape.x_stages > least && (x_can_spare || shape.weight_stages <= least)) {
       shape.x_stages -= stride;
     } else if (shape.weight_stages > least) {
       shape.weight_stages -= stride;
@@ -137,16 +149,26 @@ Schedule schedule_with_tiles(const Problem& problem, const KernelShape& shape, i
   const int strips = pieces(pieces(problem.strips, granule), channel_tiles) * granule;
   const int block_bytes = std::min(strips, problem.strips) * problem.format.largest_record();
   const int window = stages_in_flight(shape.stage_blocks * block_bytes);
-  return {shape, channel_tiles, granule, window < shape.weight_stages ? window : 0,
-          std::max(1, (kHeadStartBytes + block_bytes / 2) / block_bytes)};
+  // Many rows of bytes use weights faster than DRAM's share, since most come from L2.
+  const bool is_limited = window < shape.weight_stages && (shape.row_parts() == 1 || shape.routed);
+  const int64_t x_tile_bytes =
+      int64_t{problem.blocks} * shape.rows * shape.block_lines() * kLineBytes;
+  return {shape,
+          channel_tiles,
+          granule,
+          is_limited ? window : 0,
+          std::max(1, (kHeadStartBytes + block_bytes / 2) / block_bytes),
+          kBandRowTiles * (x_tile_bytes * 2 * kBandRowTiles <= kMostBandBytes ? 2 : 1)};
 }
 
 std::vector<Schedule> schedules_of(const Problem& problem, const KernelShape& shape, int rows) {
   const int64_t places = clusters_at_once(problem.device, shape.cluster);
-  const int64_t row_tiles = pieces(rows, shape.rows);
+  const int64_t row_tiles =
+      aligned(pieces(rows, shape.rows), shape.multicast == Multicast::kWeights ? 2 : 1);
+  const int pair = shape.multicast == Multicast::kX ? 2 : 1;
   const int fewest = pieces(problem.strips, shape.strips());
-  const int64_t waves = (fewest * row_tiles + places - 1) / places;
-  const auto filling = static_cast<int>(waves * places / row_tiles);
+  const int64_t waves = (aligned(fewest, pair) * row_tiles + places - 1) / places;
+  const auto filling = static_cast<int>(waves * places / row_tiles) / pair * pair;
 
   // In one wave, more tiles of fewer strips put every SM's bandwidth to use. In several, a tile is
   // quicker only if it leaves whole warps or warpgroups idle.

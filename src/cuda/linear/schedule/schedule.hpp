@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "cuda/runtime/device.hpp"
@@ -24,8 +25,17 @@ struct Problem {
   // Engine::kWarps adds in another order than the tall one, so it cannot be batch-invariant.
   bool has_short_engine() const { return !portable && !batch_invariant; }
 
+  // GPUs with less shared memory also have less bandwidth for each SM, and so time to decode.
+  bool keeps_table_in_shared() const {
+    return format.segments.front().element == Element::kTable &&
+           device.shared_memory >= 4 * kSharedTableBytes;
+  }
+
   // Few rows wait for memory, so rounding them would only add a kernel.
-  bool takes_bytes(int rows) const { return rounds_activations && (rows > 32 || batch_invariant); }
+  int64_t most_exact_rows() const {
+    return !rounds_activations ? INT64_MAX : batch_invariant ? 0 : 32;
+  }
+  bool takes_bytes(int rows) const { return rows > most_exact_rows(); }
 };
 
 // How one multiplication runs.
@@ -35,11 +45,15 @@ struct Schedule {
   int granule = 1;     // tiles are as equal as multiples of this many strips allow
   int window = 0;      // stages of weights in flight; 0 for as many as fit
   int head_start = 0;  // blocks that are sent for before the ring is ready
+  int band = 1;        // see Tiling
 
   Tiling tiling(int strips, int rows) const;
 };
 
 int clusters_at_once(const Device& device, int cluster);
+
+// With multicast, the last of an odd number of tiles is computed twice.
+int64_t tiles_computed(const KernelShape& shape, int channel_tiles, int row_tiles);
 
 bool fits_registers(const Problem& problem, const KernelShape& shape);
 bool fits_shared_memory(const Problem& problem, const KernelShape& shape);

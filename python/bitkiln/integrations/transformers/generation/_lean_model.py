@@ -42,7 +42,8 @@ _WIDEST_NORM = 16384
 
 _gpu_rms_norm = function(
     "bitkiln_private_gpu_rms_norm",
-    *(c_void_p, c_void_p, c_void_p, c_int32, c_int64, c_int64, c_float, c_int32, c_void_p),
+    *[c_void_p] * 5,
+    *(c_int32, c_int64, c_int64, c_float, c_int32, c_void_p),
 )
 
 
@@ -56,7 +57,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Ten
         for t in (x, weight)
     )
     y, stream = x.new_empty(x.shape), torch.cuda.current_stream(x.device)
-    arrays = x.data_ptr(), weight.data_ptr(), y.data_ptr(), dtype_code(x.dtype)
+    arrays = x.data_ptr(), None, weight.data_ptr(), y.data_ptr(), None, dtype_code(x.dtype)
     _gpu_rms_norm(*arrays, x.numel() // width, width, epsilon, x.device.index, stream.cuda_stream)
     return y
 
