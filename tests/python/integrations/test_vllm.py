@@ -145,6 +145,13 @@ def test_two_ranks_hold_half_each_in_layouts_that_warm_knows(tmp_path, load):
             assert set(packed["GPU layouts"]) <= warmed
 
 
+def test_the_mlps_that_a_gpu_fuses_compute_what_we_take_them_to(tmp_path, start):
+    families = ["llama", "mistral", "granite", "gemma2", "gemma3_text", "qwen2", "qwen3"]
+    jobs = [{"model": write(tmp_path, family, "gptq")[0]} for family in families]
+    for family, found in zip(families, start("mlps", jobs, tmp_path / "store")(), strict=True):
+        assert found and all(relative_error(*pair) <= 1e-5 for pair in found), family
+
+
 def test_what_is_claimed_and_what_is_refused(tmp_path, load):
     def narrow_keys(name, k, n):
         return gptq(k, n, group_size=32 if "k_proj" in name else 128)

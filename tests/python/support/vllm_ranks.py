@@ -28,6 +28,29 @@ def weights(jobs, rank, ranks, store):
             yield f"{type(error).__name__}: {error}"
 
 
+def mlps(jobs, store):
+    """For each MLP that a GPU would fuse: what it computes, and what its fused form stands for."""
+    from vllm.model_executor.model_loader import get_model
+
+    from bitkiln._nn.fused import Gating
+    from bitkiln.integrations.vllm._fusing import gating_of_mlp
+
+    functions = {
+        Gating.named("silu"): torch.nn.SiLU(),
+        Gating.named("gelu_tanh"): torch.nn.GELU("tanh"),
+    }
+
+    def both(mlp):
+        joined, down = mlp.gate_up_proj, mlp.down_proj
+        x = torch.randn(3, joined.input_size)
+        gate, up = joined.quant_method.apply(joined, x).chunk(2, -1)
+        return mlp(x), down.quant_method.apply(down, functions[gating_of_mlp(mlp)](gate) * up)
+
+    for job in jobs:
+        with configured(job | {"compilation_config": {"custom_ops": ["none"]}}, store) as config:
+            yield [both(m) for m in get_model(vllm_config=config).modules() if gating_of_mlp(m)]
+
+
 def _packed(config):
     from vllm.model_executor.model_loader import get_model
 

@@ -20,6 +20,7 @@ VOCABULARY = 96
 # Of the logits' spread. The twin computes in float32, and an unrelated model is off by about 1.
 LIMITS = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 6e-2, "8 bits": 0.2}
 TWO_BLOCKS = {"num_hidden_layers": 2}
+FOR_SINKS = {"dtype": "bfloat16"}  # all that FlashAttention takes for gpt-oss
 
 
 class Run:
@@ -70,6 +71,16 @@ class Run:
         (found,) = self.engine.apply_model(options)
         self.note("activations", found == {wanted}, found=sorted(found))
 
+    def expect_fused(self):
+        def gatings(model):
+            methods = [getattr(module, "quant_method", None) for module in model.modules()]
+            experts = [method._experts._gating for method in methods if hasattr(method, "_experts")]
+            return experts or [m.gating for m in methods if getattr(m, "_offered", None)]
+
+        if self.on_gpu:
+            (found,) = self.engine.apply_model(gatings)
+            self.note("fused", found and all(found), found=found)
+
     def update(self, model):
         self.engine.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
 
@@ -101,8 +112,14 @@ def act_order(run):
     update_and_sleep(run, *run.pairs(models.write, "qwen2", "act-order"))
 
 
+def fused_mlp(run):
+    update_and_sleep(run, *run.pairs(models.write, "llama", "gptq"))
+    run.expect_fused()
+
+
 def experts(run):
     update_and_sleep(run, *run.pairs(models.write, "qwen3_moe", "awq"))
+    run.expect_fused()
 
 
 def gpt_oss(run):
@@ -112,7 +129,8 @@ def gpt_oss(run):
     for path in second:
         rewrite(path, read_tensors(path) | sinks)
     kept = {"sleep_preserve_parameter_names": ["*.sinks"]} if run.on_gpu else {}
-    update_and_sleep(run, first, second, **kept)
+    update_and_sleep(run, first, second, **kept | (FOR_SINKS if run.on_gpu else {}))
+    run.expect_fused()
 
 
 def latent_attention(run):
@@ -141,6 +159,7 @@ def int8_activations(run):
     model, twin = models.write(run.directory, "llama", "w8a8", **TWO_BLOCKS)
     run.start(model, "8 bits")
     run.expect_activations("int8")
+    run.expect_fused()
     run.expect("loaded", twin)
 
 
@@ -173,13 +192,17 @@ def adapters(run):
         if ".experts." in name or "q_proj" in name:
             a, b = factors[name.removesuffix(".weight")] = low_rank(*weight.shape)
             weight += b @ a
-    check_adapter(
-        run, model, twin, merged, factors, ["q_proj", "gate_proj", "up_proj", "down_proj"]
-    )
+    targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    request = check_adapter(run, model, twin, merged, factors, targets)
+    run.update(model)
+    run.expect("with it, after a reload", twin, lora_request=request)
 
 
 def stacked_adapters(run):
-    """As PEFT saves them for gpt-oss, whose gate and up are one matrix."""
+    """As PEFT saves them for gpt-oss, whose gate and up are one matrix.
+
+    vLLM 0.32 cannot reload this family's dense layers once they take adapters.
+    """
     model, twin = models.write_gpt_oss(run.directory)
     merged, factors, stack = read_tensors(twin), {}, f"{models.BLOCK}.mlp.experts"
     for leaf, module in (("gate_up_proj", f"{stack}.base_layer"), ("down_proj", stack)):
@@ -187,7 +210,7 @@ def stacked_adapters(run):
         a, b = map(torch.stack, zip(*(low_rank(n, k) for _ in range(count)), strict=True))
         merged[f"{stack}.{leaf}"] += (b @ a).mT
         factors[module] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-    check_adapter(run, model, twin, merged, factors, ["experts"], enforce_eager=True)
+    check_adapter(run, model, twin, merged, factors, ["experts"], enforce_eager=True, **FOR_SINKS)
 
 
 def low_rank(n, k, rank=8):
@@ -211,8 +234,7 @@ def check_adapter(run, model, twin, merged, factors, targets, **settings):
     rewrite(twin, merged)
     request = LoRARequest("adapter", 1, str(adapter))
     run.expect("with it", twin, lora_request=request)
-    run.update(model)
-    run.expect("with it, after a reload", twin, lora_request=request)
+    return request
 
 
 ANYWHERE = [
@@ -224,7 +246,7 @@ ANYWHERE = [
     int8_activations,
     stacked_fp8,
 ]
-ONLY_ON_A_GPU = [latent_attention, fp8_cache, adapters, stacked_adapters]
+ONLY_ON_A_GPU = [fused_mlp, latent_attention, fp8_cache, adapters, stacked_adapters]
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -164,6 +164,7 @@ def _watch_for_built_models() -> None:
 
 def _adopt(model: torch.nn.Module, vllm_config: Any) -> None:
     from bitkiln.integrations.vllm._embedding import pack_embeddings
+    from bitkiln.integrations.vllm._fusing import fuse_blocks
     from bitkiln.integrations.vllm._loading import attach
     from bitkiln.integrations.vllm._method import PackedMethod
 
@@ -183,4 +184,6 @@ def _adopt(model: torch.nn.Module, vllm_config: Any) -> None:
     catalog = packed._catalog if packed else config._open()
     if speculative is None:  # a draft may read its target's embedding as a dense weight
         pack_embeddings(model, catalog, vllm_config)
+    if packed is not None:
+        fuse_blocks(model, vllm_config)
     attach(model, catalog, vllm_config, locate, is_draft)

@@ -11,7 +11,23 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
+from bitkiln._nn import fused
 from bitkiln._nn.experts import Experts
+
+_GATINGS = {
+    MoEActivation.SILU: fused.Gating.named("silu"),
+    MoEActivation.GELU: fused.Gating.named("gelu"),
+    MoEActivation.GELU_TANH: fused.Gating.named("gelu_tanh"),
+    MoEActivation.SWIGLUOAI: fused.Gating.named(
+        "clamped_swiglu", alternates=True, alpha=1.702, limit=7.0
+    ),
+}
+
+
+def gating_of(moe_config: Any) -> fused.Gating | None:
+    """The activation, if a multiplication may apply it. An adapter's term comes before it."""
+    is_clamped = moe_config.activation == MoEActivation.SILU and moe_config.swiglu_limit is not None
+    return None if is_clamped or moe_config.is_lora_enabled else _GATINGS.get(moe_config.activation)
 
 
 def modular_kernel(layer: Any, experts: "PackedExperts") -> Any:
@@ -30,6 +46,7 @@ class PackedExperts(LoRAExpertsMixin, modular.FusedMoEExpertsModular):  # type: 
         super().__init__(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
         *self._inner, self._down = stacks
         self._interleaves = interleaves
+        self._gating: fused.Gating | None = None
         # vLLM has a kernel for gpt-oss's activation only on GPUs.
         lacks_kernel = (
             moe_config.activation == MoEActivation.SWIGLUOAI and self._down._packed.is_cpu
@@ -43,6 +60,14 @@ class PackedExperts(LoRAExpertsMixin, modular.FusedMoEExpertsModular):  # type: 
             "w2": torch.empty(count, hidden, width, device="meta"),
         }
 
+    def prepare(self, dtype: torch.dtype) -> None:
+        is_one_product = len(self._inner) == 1 and not self._interleaves
+        gating = gating_of(self.moe_config) if is_one_product else None
+        if gating and fused.prepare_mixture(self._inner[0], self._down, gating, dtype):
+            self._gating = gating
+        for stack in [self._down] if self._gating else [*self._inner, self._down]:
+            stack.prepare(dtype)
+
     def run(
         self,
         x: torch.Tensor,
@@ -53,6 +78,8 @@ class PackedExperts(LoRAExpertsMixin, modular.FusedMoEExpertsModular):  # type: 
         ids = topk_ids
         if expert_map is not None:  # a negative id, which padding has, means no expert
             ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+        if self._gating:
+            return fused.mixture(x, ids, topk_weights, self._inner[0], self._down, self._gating)
         outputs = [stack(x, ids) for stack in self._inner]
         gate_up = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         if self._interleaves:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._nn.experts import Experts
 from bitkiln.integrations.vllm._catalog import Catalog
-from bitkiln.integrations.vllm._expert_kernel import PackedExperts, modular_kernel
+from bitkiln.integrations.vllm._expert_kernel import PackedExperts, gating_of, modular_kernel
 from bitkiln.integrations.vllm._method import PackedMethod
 from bitkiln.integrations.vllm._sinks import Sink, Source, StandIn
 from bitkiln.integrations.vllm._storage import Storage
@@ -112,6 +113,7 @@ class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
         )
         interleaves = _alternates(self.moe) and self._inner_roles != [_INTERLEAVED]
         self._experts = PackedExperts(self.moe, list(layer.packed_stacks), interleaves)
+        self._experts.prepare(layer.params_dtype)
         if self.moe.is_lora_enabled:
             self.moe_kernel = modular_kernel(layer, self._experts)
 
@@ -166,11 +168,12 @@ class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
         read, first = self._catalog.read, next(iter(self._places))
         outline = self._read(first, roles, functools.partial(read, outline=True))
         options = self._options_for(self._modules[first, roles[0]], outline)
+        is_fused = roles == [_GATE, _UP] and gating_of(self.moe) and not _alternates(self.moe)
+        options = dataclasses.replace(options, gate_and_up=bool(is_fused))
         weights = (self._read(expert, roles, read) for expert in self._places)
         stack = Experts._of(
             weights, len(self._places), self._device, options, self._name, dtype, False
         )
-        stack.prepare(dtype)
         self._storages.append((roles, Storage(stack)))
         return stack
 

@@ -1,5 +1,6 @@
 """vLLM's linear layers and its head, whole, fused or cut among ranks."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._layout import Options
+from bitkiln._nn.fused import Gating, prepare_gating
 from bitkiln._nn.linear import Linear
 from bitkiln.integrations.vllm._catalog import Cut
 from bitkiln.integrations.vllm._method import PackedMethod
@@ -78,6 +80,12 @@ class LinearMethod(PackedMethod, linear.LinearMethodBase):  # type: ignore[misc]
         self._arrived: dict[int, _Piece] = {}  # by section
         self._parts = nn.ModuleList()
         self._storages: list[Storage | torch.Tensor] = []
+        self._offered: Gating | None = None
+        self.gating: Gating | None = None  # that the layer's one part can apply itself
+
+    def offer(self, gating: Gating) -> None:
+        """Says that this activation follows the layer."""
+        self._offered = gating
 
     def create_weights(self, layer: Any, *_sizes: Any, **settings: Any) -> None:
         is_head = isinstance(layer, VocabParallelEmbedding)
@@ -183,10 +191,15 @@ class LinearMethod(PackedMethod, linear.LinearMethodBase):  # type: ignore[misc]
         if self._parts:
             self._overwrite(pieces)
             return
+        offered = self._offered if len(pieces) == 1 else None
         for weight, options in pieces:
             if isinstance(weight, Weight) and options:
+                options = dataclasses.replace(options, gate_and_up=offered is not None)
                 part = Linear._of(weight, self._device, options, self._name, self._dtype)
-                part.prepare(self._dtype)
+                if offered and prepare_gating(part, offered, self._dtype):
+                    self.gating = offered
+                else:
+                    part.prepare(self._dtype)
                 self._parts.append(part)
                 self._storages.append(Storage(part))
             elif isinstance(weight, torch.Tensor):
