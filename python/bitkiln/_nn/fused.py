@@ -66,7 +66,7 @@ def has_norm_kernel(width: int) -> bool:
 
 
 def prepare_gating(layer: PackedModule, gating: Gating, dtype: torch.dtype) -> bool:
-    """Whether the layer, or the stack, can apply the activation itself. If so, compiles for that."""
+    """Whether the layer or stack can apply the activation itself. If so, compiles for that."""
     packed = layer._packed
     if not packed.is_cuda:
         return False

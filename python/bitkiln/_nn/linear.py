@@ -120,7 +120,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return self._multiply(input, bias)
 
     def _current_bias(self) -> torch.Tensor | None:
-        return self._parameters["bias"] if "bias" in self._parameters else self.bias
+        """Without nn.Module's slow lookup, unless the bias is pruned or parametrized."""
+        parameters = self._parameters
+        return self.bias if "bias" not in parameters else parameters["bias"]  # noqa: SIM401
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The exact dense [N, K] weight, transforms included, on the layer's device."""

@@ -130,7 +130,7 @@ class _PlainLinear(_DifferentiableLinear):
 
 
 # Without the Python wrapper, which only torch.func needs. A LoRA step is bound by the host's time.
-recorded_linear = super(torch.autograd.Function, _PlainLinear).apply  # type: ignore[attr-defined]
+recorded_linear = super(torch.autograd.Function, _PlainLinear).apply
 
 
 @torch.library.register_fake("bitkiln::experts")

@@ -33,7 +33,7 @@ def fuse_blocks(model: nn.Module, vllm_config: Any) -> None:
     takes_norms = vllm_config.parallel_config.tensor_parallel_size == 1
     for module in model.modules():
         if takes_norms and _is_plain_norm(module):
-            module.forward = types.MethodType(_norm_forward, module)  # type: ignore[method-assign]
+            module.forward = types.MethodType(_norm_forward, module)
         elif vllm_config.lora_config is None and (gating := gating_of_mlp(module)):
             mlp: Any = module
             mlp.gate_up_proj.quant_method.offer(gating)

@@ -40,7 +40,7 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def is_any_intercepted(modules: Iterable[Any]) -> bool:
-    """The same for these and all within them. It runs in every call, and modules() is far slower."""
+    """The same for these and all within them. Every call asks, and modules() is far slower."""
     pending = list(modules)
     for module in pending:
         if module is not None:
