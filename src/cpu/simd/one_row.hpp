@@ -14,8 +14,13 @@ constexpr int kBlockUnits = 2 * kSpanUnits;
 struct RowBlock {
   alignas(64) float scales[kBlockUnits * kPanel];
   alignas(64) float zero_points[kBlockUnits * kPanel];
+  size_t zero_point_mask;  // if all units have the same, only the first's are filled in
   unsigned first_slot;
   unsigned end_slot;
+
+  BITKILN_INLINE const float* zero_points_at(size_t entry) const {
+    return zero_points + (entry & zero_point_mask);
+  }
 };
 
 // Adds the products of all codes with a row of bytes, with the two upper limbs, or with all three.
@@ -29,6 +34,7 @@ template <class Codes, int kLargest, int kRows, int kStep, bool kLongUnits>
   constexpr ptrdiff_t kUpper = kRows == 1 ? 0 : 1;  // the first part that is not the lowest limb
   using Sums = RowSums<kLargest, min(kRows, 2), kVectors>;
   constexpr int kShared = min(kStep / 4, Sums::kQuadsPerWidening);
+  constexpr bool kWidensOnce = Sums::kQuadsPerWidening >= kLimbCells;
   const size_t unit = kLongUnits ? product.unit : kStep;
   const bool into_l2 = product.streams_into_l2;
   const std::byte* codes = product.codes + block.first_slot / kStep * kStepBytes;
@@ -38,7 +44,7 @@ template <class Codes, int kLargest, int kRows, int kStep, bool kLongUnits>
   const float* scales = block.scales;
   float* const totals = product.sums;
   for (size_t slot = block.first_slot, channel = 0; slot < block.end_slot;) {
-    const float* zero_points = scales + (block.zero_points - block.scales);
+    const float* zero_points = block.zero_points_at(scales - block.scales);
     Sums upper(zero_points, terms + kUpper * kSpanUnits);
     RowSums<kLargest, 1, kVectors> lowest(zero_points, terms);
     // Each tile broadcasts the row anew, since there are no registers to keep it in.
@@ -57,7 +63,7 @@ template <class Codes, int kLargest, int kRows, int kStep, bool kLongUnits>
           upper.add(v, operands, cells + kUpper);
           if constexpr (kRows == kLimbs) lowest.add(v, operands, cells);
         }
-        if ((quad + 1) % kShared != 0) continue;
+        if (kWidensOnce || (quad + 1) % kShared != 0) continue;
         upper.widen();
         if constexpr (kRows == kLimbs) lowest.widen();
       }
@@ -65,6 +71,8 @@ template <class Codes, int kLargest, int kRows, int kStep, bool kLongUnits>
       step += kStepBytes;
       own += kStep / 4;
     } while (--left > 0);
+    if constexpr (kWidensOnce) upper.widen();
+    if constexpr (kWidensOnce && kRows == kLimbs) lowest.widen();
     if constexpr (kRows == kLimbs) lowest.add_to(totals + channel, scales);
     upper.add_to(totals + channel, scales);
     scales += ptrdiff_t{kVectors} * kLanes;
@@ -97,7 +105,7 @@ template <class Codes>
     BITKILN_UNROLL
     for (int v = 0, c = 0; v < kVectors; ++v, c += kLanes) {
       const I32 products = dot_quad(Codes::quad(codes, c, {slot / 4, 0}), cell);
-      const F32 centred = fnma(load<F32>(block.zero_points + entry + c), splat(fine->terms.sum),
+      const F32 centred = fnma(load<F32>(block.zero_points_at(entry) + c), splat(fine->terms.sum),
                                to_float(products));
       totals[v] = fma(centred * fine->terms.scale, load<F32>(block.scales + entry + c), totals[v]);
     }
@@ -111,10 +119,10 @@ template <class Codes, int kLargest, int kStep, bool kLongUnits>
 void multiply_row(const RowProduct& product) {
   const int shift = __builtin_ctz(product.unit);
   RowBlock block;
+  block.zero_point_mask = product.tables.zero_points != nullptr ? SIZE_MAX : 0;
   if (product.tables.zero_points == nullptr) {
     const F32 zero_point = splat(static_cast<float>(product.tables.offset));
-    const int entries = min(kBlockUnits, product.slots >> shift) * kPanel;
-    for (int i = 0; i < entries; i += kLanes) store(block.zero_points + i, zero_point);
+    for (int i = 0; i < kPanel; i += kLanes) store(block.zero_points + i, zero_point);
   }
   const FineQuad* fine = product.fine_quads;
   for (int slot = 0; slot < product.slots; slot = static_cast<int>(block.end_slot)) {
