@@ -34,6 +34,10 @@ class MixedExperts(nn.Module):
         y: torch.Tensor = sum(others, first)
         return y if weights is None else (y * weights.float().unsqueeze(-1)).sum(1).to(y.dtype)
 
+    def prepare(self, dtype: torch.dtype) -> None:
+        for stack in self._stacks:
+            stack.prepare(dtype)
+
     @property
     def _device(self) -> torch.device:
         return self._stacks[0]._device

@@ -29,6 +29,7 @@ from vllm_models import (
     write_deepseek,
     write_gguf,
     write_gpt_oss,
+    write_mixed_experts,
     write_stacked_fp8,
 )
 from vllm_support import (
@@ -52,6 +53,7 @@ MODELS = {
     "partly quantized": lambda root: write(root, "qwen2", "dense k"),
     "head": lambda root: with_quantized(write(root, "phi3", "gptq"), "lm_head"),
     "experts": lambda root: write(root, "qwen3_moe", "awq"),
+    "mixed experts": write_mixed_experts,
     "stacked fp8": write_stacked_fp8,
     "gpt-oss": write_gpt_oss,
     "mlx": lambda root: write_mlx(root, "llama"),
@@ -229,6 +231,23 @@ def test_a_split_gguf_file_brings_its_tokenizer(tmp_path, loaded):
     assert relative_error(packed_weights(model)["lm_head"][:96], twin.lm_head.weight) <= 2e-3
     with pytest.raises(bitkiln.Error, match="--load-format safetensors cannot read"):
         loaded(max(tmp_path.iterdir()), load_format="safetensors")
+
+
+def test_experts_of_several_formats_compute_as_their_twins(tmp_path, loaded, twin_of):
+    pair = write_mixed_experts(tmp_path)
+    twin, name = twin_of(pair), f"{BLOCK}.mlp.experts.routed_experts"
+    layer = loaded(pair[0])[0].get_submodule(name)
+    assert layer.packed_stacks[-1].members == [[0, 2, 3], [1]]
+    x, ids, shares = torch.randn(3, 256), torch.tensor([[1, 3], [0, 1], [2, 0]]), torch.rand(3, 2)
+
+    def activate(both):
+        gates, ups = both.chunk(2, -1)
+        return torch.nn.functional.silu(gates) * ups
+
+    layer.quant_method._experts._activation_in_torch = activate  # vLLM may lack CPU kernels
+    inner = activate(torch.einsum("mk,mjnk->mjn", x, twin[f"{name}.w13_weight"][ids]))
+    expected = torch.einsum("mj,mjk,mjnk->mn", shares, inner, twin[f"{name}.w2_weight"][ids])
+    assert relative_error(layer.quant_method.apply(layer, x, shares, ids), expected) <= 2e-3
 
 
 def test_an_update_is_refused_unless_it_is_whole_and_in_the_same_format(

@@ -73,6 +73,13 @@ def write_gguf(root, family, **settings):
     return path, path.with_suffix("")
 
 
+def write_mixed_experts(root):
+    def make(name, k, n):
+        return exl3(k, n, 3 if ".experts.1." in name else 4)
+
+    return write_pair(root / "mixed", "qwen3_moe", make, **WIDE)
+
+
 def write_stacked_fp8(root, **settings):
     """Qwen3-MoE with each block's experts in two tensors of FP8 codes."""
     model, twin = write(root, "qwen3_moe", "fp8", moe_intermediate_size=256, **settings)

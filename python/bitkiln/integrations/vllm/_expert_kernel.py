@@ -41,15 +41,16 @@ def modular_kernel(layer: Any, experts: "PackedExperts") -> Any:
 
 
 class PackedExperts(LoRAExpertsMixin, modular.FusedMoEExpertsModular):  # type: ignore[misc]
-    def __init__(self, moe_config: Any, stacks: list[Experts], interleaves: bool) -> None:
-        """`interleaves` if gate and up come one after the other, and are needed in turn."""
+    def __init__(self, moe_config: Any, stacks: list[Any], interleaves: bool) -> None:
+        """Each stack is an Experts or a MixedExperts. `interleaves` if gate and up come one after
+        the other, and are needed in turn."""
         super().__init__(moe_config, FUSED_MOE_UNQUANTIZED_CONFIG)
         *self._inner, self._down = stacks
         self._interleaves = interleaves
         self._gating: fused.Gating | None = None
         # vLLM has a kernel for gpt-oss's activation only on GPUs.
         lacks_kernel = (
-            moe_config.activation == MoEActivation.SWIGLUOAI and self._down._packed.is_cpu
+            moe_config.activation == MoEActivation.SWIGLUOAI and self._down._device.type == "cpu"
         )
         self._activation_in_torch = SwigluOAIAndMul().forward_native if lacks_kernel else None
         # vLLM's LoRA kernels choose their tiles by the shapes of the dense weights.
@@ -62,7 +63,8 @@ class PackedExperts(LoRAExpertsMixin, modular.FusedMoEExpertsModular):  # type: 
 
     def prepare(self, dtype: torch.dtype) -> None:
         is_one_product = len(self._inner) == 1 and not self._interleaves
-        gating = gating_of(self.moe_config) if is_one_product else None
+        is_uniform = all(isinstance(stack, Experts) for stack in (*self._inner, self._down))
+        gating = gating_of(self.moe_config) if is_one_product and is_uniform else None
         if gating and fused.prepare_mixture(self._inner[0], self._down, gating, dtype):
             self._gating = gating
         for stack in [self._down] if self._gating else [*self._inner, self._down]:

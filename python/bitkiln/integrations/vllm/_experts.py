@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
+from bitkiln._binding.layer_type import LayerType
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error
 from bitkiln._nn.experts import Experts
+from bitkiln._nn.mixed_experts import MixedExperts
 from bitkiln.integrations.vllm._catalog import Catalog
 from bitkiln.integrations.vllm._expert_kernel import PackedExperts, gating_of, modular_kernel
 from bitkiln.integrations.vllm._method import PackedMethod
@@ -66,7 +69,7 @@ class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
         self.expert_of = {module: expert for (expert, _), module in modules.items()}
         self._arrived: dict[int, dict[str, Source]] = {}  # by expert and module
         self._complete: set[int] = set()
-        self._storages: list[tuple[list[str], Storage]] = []
+        self._storages: list[tuple[list[str], list[int], Storage]] = []  # roles and experts
 
     @property
     def is_routed_by_vllm(self) -> bool:
@@ -164,24 +167,33 @@ class ExpertsMethod(PackedMethod, FusedMoEMethodBase):  # type: ignore[misc]
         self.take(loaded_weight.source)
         return True
 
-    def _stack(self, roles: list[str], dtype: torch.dtype) -> Experts:
-        read, first = self._catalog.read, next(iter(self._places))
-        outline = self._read(first, roles, functools.partial(read, outline=True))
-        options = self._options_for(self._modules[first, roles[0]], outline)
+    def _stack(self, roles: list[str], dtype: torch.dtype) -> Experts | MixedExperts:
+        read = self._catalog.read
         is_fused = roles == [_GATE, _UP] and gating_of(self.moe) and not _alternates(self.moe)
-        options = dataclasses.replace(options, gate_and_up=bool(is_fused))
-        weights = (self._read(expert, roles, read) for expert in self._places)
-        stack = Experts._of(
-            weights, len(self._places), self._device, options, self._name, dtype, False
-        )
-        self._storages.append((roles, Storage(stack)))
-        return stack
+        by_format = collections.defaultdict(list)
+        for expert in self._places:
+            outline = self._read(expert, roles, functools.partial(read, outline=True))
+            options = self._options_for(self._modules[expert, roles[0]], outline)
+            options = dataclasses.replace(options, gate_and_up=bool(is_fused))
+            by_format[LayerType.of(outline, self._device.type, options), options].append(expert)
+        stacks = []
+        for (_, options), experts in by_format.items():
+            weights = (self._read(expert, roles, read) for expert in experts)
+            stack = Experts._of(
+                weights, len(experts), self._device, options, self._name, dtype, False
+            )
+            self._storages.append((roles, experts, Storage(stack)))
+            stacks.append(stack)
+        places = [[self._places[expert] for expert in each] for each in by_format.values()]
+        return stacks[0] if len(stacks) == 1 else MixedExperts(stacks, places)
 
     def _overwrite(self, expert: int, sources: dict[str, Source]) -> None:
         """Does nothing in the first load, after which all experts are read and stacked at once."""
-        for roles, storage in self._storages:
+        for roles, experts, storage in self._storages:
+            if expert not in experts:
+                continue
             weight = self._read(expert, roles, lambda one, *rest: sources[one].read(one, *rest))
-            storage.overwrite(weight, self._places[expert])
+            storage.overwrite(weight, experts.index(expert))
 
     def _inner_stacks(self) -> list[list[str]]:
         """Gate and up share a stack, if they can be concatenated in every expert."""
