@@ -123,7 +123,8 @@ def experts(run):
 
 
 def gpt_oss(run):
-    first, second = run.pairs(models.write_gpt_oss)
+    # With the usual larger weights, bfloat16 alone takes the dense model to the limit.
+    first, second = run.pairs(models.write_gpt_oss, initializer_range=0.05)
     # vLLM 0.32 cannot reload attention's sinks, with or without the plugin, so they stay the same.
     sinks = {name: value for name, value in read_tensors(first[0]).items() if "sinks" in name}
     for path in second:

@@ -72,8 +72,9 @@ class _StandIn:
     """A module as it is, but for some of its children."""
 
     def __init__(self, module: nn.Module, children: dict[str, Any]) -> None:
-        # A child that is found here costs no failed lookup, which is slow.
-        vars(self).update(module._modules, _module=module, **children)
+        # Finding the other children here spares a failed lookup for each, which is slow.
+        for name, child in {"_module": module, **module._modules, **children}.items():
+            object.__setattr__(self, name, child)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -81,7 +82,6 @@ class _StandIn:
     # A user's attention function is given the stand-in, and may keep notes on or under it.
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
-        vars(self).pop(name, None)
 
     def __hash__(self) -> int:
         return hash(self._module)
@@ -95,13 +95,6 @@ def _is_plain_lora(child: Any) -> bool:
     kind = type(child)
     is_lora = kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ == "Linear"
     return is_lora and not child.lora_variant and not child.merged
-
-
-def _with_base_layer(lora: Any, base_layer: Callable[..., Any]) -> Any:
-    """A shallow copy, for a forward that changes nothing in its layer."""
-    twin = object.__new__(type(lora))
-    vars(twin).update(vars(lora), **lora._modules | {"base_layer": base_layer})
-    return twin
 
 
 def _undisturbed_group(children: list[Any]) -> Group | None:
@@ -126,10 +119,10 @@ class _Product:
         share = self._shares[index]
         return share.clone(memory_format=torch.contiguous_format) if self._copies else share
 
-    def in_place_of(self, child: Any, index: int) -> Any:
+    def in_place_of(self, child: Any, index: int) -> Callable[..., Any]:
         share = functools.partial(self.share, index)
         if _is_plain_lora(child):
-            return _with_base_layer(child, share).forward
+            return functools.partial(type(child).forward, _StandIn(child, {"base_layer": share}))
         return share
 
 
