@@ -123,6 +123,9 @@ class Embedding(PackedModule, nn.Embedding):
         scale = getattr(self, "embed_scale", 1.0)
         return torch.tensor(scale, dtype=torch.float32, device="cpu").to(self.like.dtype)
 
+    def _trainable(self) -> nn.Module:
+        return self.dense()
+
     def _state_keys(self) -> list[str]:
         return ["quantized_weight"]
 

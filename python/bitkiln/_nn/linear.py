@@ -164,6 +164,13 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         layer._set_bias(weight.bias())
         return layer
 
+    def _trainable(self) -> nn.Module:
+        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        dense.weight = nn.Parameter(self.dequantize(self._dtype))
+        if self.bias is not None:
+            dense.bias = nn.Parameter(self.bias.detach().to(self._dtype, copy=True))
+        return dense.train(self.training)
+
     def _sibling(self, weight: Weight, name: str) -> Linear:
         offload = self._offloaded_from is not None
         return Linear._of(weight, self._device, self._options, name, self._dtype, offload)

@@ -15,6 +15,7 @@ from bitkiln._binding.views import usable_device
 from bitkiln._binding.weight import Weight
 from bitkiln._errors import Error, FormatError, naming
 from bitkiln._layout import Options
+from bitkiln._nn.peft_copies import is_copied_for_training
 from bitkiln._nn.placeholder import refusal
 
 _PICKLE_VERSION = 1
@@ -307,7 +308,14 @@ class PackedModule(nn.Module):
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+    def _trainable(self) -> nn.Module:
+        """A dense module with the exact weight."""
+        with naming(self._name):
+            raise refusal("train")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        if is_copied_for_training():
+            return self._trainable()
         twin = memo[id(self)] = type(self).__new__(type(self))
         if self._packed is not None and id(self._packed) not in memo:
             memo[id(self._packed)] = finished_copy(self._packed, self._packed.device)

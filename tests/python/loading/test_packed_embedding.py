@@ -153,6 +153,16 @@ def test_only_a_dense_embedding_is_trained(pair):
     assert model.get_input_embeddings().weight.grad[PROMPT[0, 1]].any()
 
 
+def test_peft_trains_dense_copies_of_the_embedding_and_the_head(pair):
+    peft = pytest.importorskip("peft", reason="PEFT is not installed")
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model = peft.get_peft_model(load(pair), config)
+    assert relative_error(logits(model), logits(pair[1])) <= 2e-5
+    model(PROMPT, labels=PROMPT).loss.backward()
+    copies = [p for name, p in model.named_parameters() if "modules_to_save" in name]
+    assert len(copies) == 2 and all(copy.grad.any() for copy in copies)
+
+
 def test_a_traced_embedding_gives_the_same_rows(pair):
     embedding = load(pair).get_input_embeddings()
     compiled = torch.compile(embedding, backend="eager", fullgraph=True)

@@ -262,3 +262,23 @@ def test_the_commands_take_an_adapter(tmp_path, capsys):
     tokens = twin.generate(PROMPT[:1], max_new_tokens=3, do_sample=False)[0, -3:].tolist()
     generated = report("generate", adapter, "--prompt", words, "--raw", "--max-new-tokens", 3)
     assert generated["text"] == " ".join(f"w{token}" for token in tokens)
+
+
+def test_modules_to_save_are_trained_as_dense_copies(tmp_path, device):
+    path, twin = write_pair(tmp_path, "qwen2")
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["q_proj", "mlp"])
+    bases = bitkiln.from_pretrained(path, **placement(device)), load_dense(twin)
+    packed, dense = (peft.get_peft_model(base, copy.deepcopy(config)) for base in bases)
+    assert_same_logits(packed, dense)
+    trained = [
+        {name: p for name, p in model.named_parameters() if p.requires_grad}
+        for model in (packed, dense)
+    ]
+    assert trained[0].keys() == trained[1].keys()
+    with torch.no_grad():
+        for name, parameter in trained[0].items():
+            if "modules_to_save" in name:
+                parameter.mul_(0.5)
+                trained[1][name].mul_(0.5)
+    packed.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(bitkiln.from_pretrained(tmp_path / "adapter", **placement(device)), dense)
