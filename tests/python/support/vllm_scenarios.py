@@ -123,6 +123,7 @@ def experts(run):
 
 
 def gpt_oss(run):
+    """In some starts vLLM 0.32 gives this family wrong logits, even without the plugin."""
     # With the usual larger weights, bfloat16 alone takes the dense model to the limit.
     first, second = run.pairs(models.write_gpt_oss, initializer_range=0.05)
     # vLLM 0.32 cannot reload attention's sinks, with or without the plugin, so they stay the same.
