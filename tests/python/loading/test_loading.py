@@ -65,6 +65,9 @@ def test_every_format_loads(tmp_path, name):
     if "dynamic" in config:  # its rules are for a module named "layer"
         rules = config["dynamic"].items()
         config["dynamic"] = {rule.replace("+:lay", "+:mod"): settings for rule, settings in rules}
+    for group in (config.get("transform_config") or {}).get("config_groups", {}).values():
+        for use in group["apply"]:  # the other layers are dense, and have no transform
+            use["targets"] = [UP]
     rewrite(tmp_path, tensors, quantization_config=config)
     model = bitkiln.from_pretrained(tmp_path)
     assert packed_modules(model) == [UP]
