@@ -31,6 +31,13 @@ BITKILN_INLINE void await_routes(const MultiplyArguments& call) {
   }
 }
 
+// With NVRTC 12, the gather of 96 rows spills unless each of the two math warpgroups leaves the
+// producers this many more registers.
+constexpr int kRegistersForGather =
+    __CUDACC_VER_MAJOR__ == 12 && kShape.routed && kShape.rows == 96 && kShape.math_warps() == 8
+        ? 8
+        : 0;
+
 BITKILN_INLINE void run_producer_warp(const MultiplyArguments& call, int index) {
   const int thread = index % kShape.ring_warps() * kLanes + lane_index();
   const auto leads = [&] {
@@ -51,7 +58,8 @@ BITKILN_INLINE void run_producer_warp(const MultiplyArguments& call, int index) 
     XRing::init(kShape.x_by_tensor_map() ? 1 : kShape.x_producers() * kRingThreads);
   }
   join_start(!kHopper || (kShape.x_producers() > 1 && role > 1));
-  if constexpr (kShape.borrowed_registers() > 0) lend_registers<kShape.producer_registers()>();
+  if constexpr (kShape.borrowed_registers() > 0)
+    lend_registers<kShape.producer_registers() + 2 * kRegistersForGather>();
   await_routes(call);
   if constexpr (kHopper && kTablesApart) await_previous_kernel();
   if (role == 0) feed_weights(call, base, thread);
@@ -187,7 +195,8 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   if constexpr (kShape.cluster > 1) {
     if (index == 0 && elect_one_lane()) expect_sums();
   }
-  if constexpr (kShape.borrowed_registers() > 0) borrow_registers<kShape.borrowed_registers()>();
+  if constexpr (kShape.borrowed_registers() > 0)
+    borrow_registers<kShape.borrowed_registers() - kRegistersForGather>();
   Accumulator warp;
   warp.position = {kShape.k_slices > 1 ? index / kShape.slice_warps : 0,
                    index % kShape.slice_warps};
