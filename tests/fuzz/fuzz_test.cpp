@@ -42,5 +42,19 @@ TEST_P(Mutations, AreReadOrRefused) {
 INSTANTIATE_TEST_SUITE_P(Fuzz, Mutations, ::testing::ValuesIn(fuzz_targets()),
                          ::testing::PrintToStringParamName());
 
+class EdgeCases : public ::testing::TestWithParam<FuzzTarget> {};
+
+TEST_P(EdgeCases, AreReadOrRefused) {
+  int refused = 0;
+  const std::vector<std::string> inputs = GetParam().edge_cases();
+  for (const std::string& input : inputs)
+    EXPECT_NO_THROW(refused += GetParam().accepts(input) ? 0 : 1)
+        << ::testing::PrintToString(input);
+  EXPECT_GT(refused, std::ssize(inputs) / 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fuzz, EdgeCases, ::testing::ValuesIn(reader_targets()),
+                         ::testing::PrintToStringParamName());
+
 }  // namespace
 }  // namespace bitkiln::testing

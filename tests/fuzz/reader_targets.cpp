@@ -11,6 +11,18 @@ namespace bitkiln::testing {
 namespace {
 
 constexpr size_t kEditBytes = 6;
+constexpr int kMostRank = 4;
+constexpr int kDTypes = static_cast<int>(DType::kE2M1Pair) + 1;
+enum EditKind : uint8_t {
+  kResize,
+  kSetRank,
+  kSetType,
+  kSetEntry,
+  kFill,
+  kErase,
+  kCopy,
+  kSetNumber
+};
 constexpr std::array kSpareNames{"bias",
                                  "g_idx",
                                  "q_perm",
@@ -87,27 +99,50 @@ void apply(const Edit& edit, TensorMap& tensors, std::string& config) {
   Tensor& tensor = chosen->second;
   Shape shape = tensor.shape();
   switch (edit.kind % 10) {
-    case 0:
+    case kResize:
       if (!shape.empty()) shape[edit.place % shape.size()] = edit.value;
       return reshape(tensor, tensor.dtype(), shape);
-    case 1:
-      shape.resize(edit.value % 5, 1);
+    case kSetRank:
+      shape.resize(edit.value % (kMostRank + 1), 1);
       return reshape(tensor, tensor.dtype(), shape);
-    case 2:
-      return reshape(tensor, DType(edit.value % (static_cast<int>(DType::kE2M1Pair) + 1)), shape);
-    case 3:
+    case kSetType:
+      return reshape(tensor, DType(edit.value % kDTypes), shape);
+    case kSetEntry:
       return overwrite(tensor, edit.place % (tensor.bytes() + 1), 2, edit.value);
-    case 4:
+    case kFill:
       return overwrite(tensor, edit.place % (tensor.bytes() + 1), tensor.bytes(), edit.value);
-    case 5:
+    case kErase:
       return static_cast<void>(tensors.erase(chosen));
-    case 6:
+    case kCopy:
       return static_cast<void>(tensors[kSpareNames[edit.value % kSpareNames.size()]] = tensor);
-    case 7:
+    case kSetNumber:
       return replace_a_number(config, edit);
     default:
       return scale_together(tensors, edit);
   }
+}
+
+// Each tensor of each vector in turn, with every rank and every type, with an axis of 0 or 1, and
+// missing. A timed search may not reach them all.
+std::vector<std::string> structural_edits(const std::vector<std::string>& names) {
+  std::vector<std::string> inputs;
+  for (size_t pick = 0; pick < names.size(); ++pick) {
+    const size_t tensors = load_layer_vector(names[pick]).tensors.size();
+    for (size_t tensor = 0; tensor < tensors; ++tensor) {
+      const auto add = [&](int kind, int place, int value) {
+        inputs.push_back({static_cast<char>(pick), static_cast<char>(kind),
+                          static_cast<char>(tensor), static_cast<char>(place), 0,
+                          static_cast<char>(value), 0});
+      };
+      for (int axis = 0; axis < kMostRank; ++axis) {
+        for (const int length : {0, 1}) add(kResize, axis, length);
+      }
+      for (int rank = 0; rank <= kMostRank; ++rank) add(kSetRank, 0, rank);
+      for (int type = 0; type < kDTypes; ++type) add(kSetType, 0, type);
+      add(kErase, 0, 0);
+    }
+  }
+  return inputs;
 }
 
 FuzzTarget reader_target(const char* name, std::initializer_list<const char*> prefixes) {
@@ -134,7 +169,7 @@ FuzzTarget reader_target(const char* name, std::initializer_list<const char*> pr
     return reads_a_usable_weight(
         [&] { return read_weight(tensors, Config::parse(config), "layer", one_thread()); });
   };
-  return {name, seeds, accepts};
+  return {name, seeds, accepts, [names] { return structural_edits(names); }};
 }
 
 }  // namespace

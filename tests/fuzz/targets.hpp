@@ -15,6 +15,8 @@ struct FuzzTarget {
   std::function<std::vector<std::string>()> seeds;  // all accepted
   // Whether the bytes were accepted. An exception is a fault.
   std::function<bool(std::string_view)> accepts;
+  // Inputs that are few enough to try them all. Null if it has none.
+  std::function<std::vector<std::string>()> edge_cases = nullptr;
 };
 
 std::vector<FuzzTarget> file_targets();

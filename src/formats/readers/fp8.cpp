@@ -45,9 +45,9 @@ bool has_blocks_by_head(const Module& module) {
   const int64_t channels = module.outline("weight").dim(0);
   const int64_t head = module.conventions.head_outputs;
   const int64_t block = module.settings.block_channels;
-  const int64_t rows = module.outline(scale_name(module)).dim(0);
-  return head != 0 && channels % head == 0 && rows != ceil_div(channels, block) &&
-         rows == channels / head * ceil_div(head, block);
+  const Shape& grid = module.outline(scale_name(module)).shape();
+  if (head == 0 || channels % head != 0 || grid.empty()) return false;
+  return grid[0] != ceil_div(channels, block) && grid[0] == channels / head * ceil_div(head, block);
 }
 
 // The same scales in smaller blocks, which are evenly spaced.
