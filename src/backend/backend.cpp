@@ -5,7 +5,7 @@
 namespace bitkiln {
 
 void check_pairing(const MatrixFormat& format, Activations activations) {
-  if (activations == Activations::kInt8 && format.element != Element::kInteger) {
+  if (activations == Activations::kInt8 && !is_integer(format.element)) {
     fail("activations=\"int8\" needs integer weights; these are {}", format.describe());
   }
   const bool is_fp8 = format.element == Element::kE4M3 || format.element == Element::kE5M2;

@@ -25,10 +25,19 @@ constexpr int64_t kVersion = 3;
 // An enumerator is stored as its place in one of these lists, which may only grow at the end.
 constexpr std::array kTypes{DType::kU8,   DType::kI16, DType::kU32,  DType::kI32,  DType::kF16,
                             DType::kBF16, DType::kF32, DType::kE4M3, DType::kE8M0, DType::kI8};
-constexpr std::array kElements{
-    Element::kInteger,     Element::kE4M3,  Element::kE5M2,           Element::kE4M3Fnuz,
-    Element::kE5M2Fnuz,    Element::kE2M1,  Element::kTrellis3Inst,   Element::kTrellisMcg,
-    Element::kTrellisMul1, Element::kTable, Element::kTrellisMul1Half};
+constexpr std::array kElements{Element::kInteger,
+                               Element::kE4M3,
+                               Element::kE5M2,
+                               Element::kE4M3Fnuz,
+                               Element::kE5M2Fnuz,
+                               Element::kE2M1,
+                               Element::kTrellis3Inst,
+                               Element::kTrellisMcg,
+                               Element::kTrellisMul1,
+                               Element::kTable,
+                               Element::kTrellisMul1Half,
+                               Element::kBinary,
+                               Element::kTernary};
 constexpr std::array kRoundings{Rounding::kNone, Rounding::kHalf, Rounding::kInt8};
 constexpr std::array kEncodings{ScaleEncoding::kNumber, ScaleEncoding::kSquared,
                                 ScaleEncoding::kUint4};

@@ -18,9 +18,12 @@ enum class Element : unsigned char {
   kTrellisMul1,
   kTrellisMul1Half,  // every second code is a bit wider than the stated width
   kTable,            // an index into Codes::table
+  // Integers of 2 bits with the zero point 1, which leave codes unused and so pack *condensed*.
+  kBinary,   // 0 or 2
+  kTernary,  // 0, 1 or 2
 };
 
-// The elements of a family share a packed layout and a decoder in each backend.
+// The elements of a family share a decoder in each backend.
 enum class CodeFamily : unsigned char { kInteger, kMinifloat, kTrellis, kTable };
 
 // Which codes of a minifloat are NaN.
@@ -65,11 +68,19 @@ constexpr CodeTraits traits_of(Element element) {
       return {"trellis-mul1", CodeFamily::kTrellis};
     case Element::kTable:
       return {"table", CodeFamily::kTable, 4};
+    case Element::kBinary:
+      return {"binary", CodeFamily::kInteger, 2};
+    case Element::kTernary:
+      return {"ternary", CodeFamily::kInteger, 2};
   }
   return {};
 }
 
 constexpr CodeFamily family_of(Element element) { return traits_of(element).family; }
+constexpr bool is_integer(Element element) { return family_of(element) == CodeFamily::kInteger; }
+constexpr bool is_condensed(Element element) {
+  return element == Element::kBinary || element == Element::kTernary;
+}
 constexpr bool is_trellis(Element element) { return family_of(element) == CodeFamily::kTrellis; }
 constexpr bool has_half_bit(Element element) { return element == Element::kTrellisMul1Half; }
 constexpr Element codebook_of(Element trellis) {

@@ -58,6 +58,18 @@ void expect_permutations(std::string_view what, const Tensor& tensor, int64_t le
   }
 }
 
+// Packing has no room for the codes that these elements leave out.
+void validate_condensed_codes(const Codes& codes) {
+  expect(codes.runs.size() == 1 && codes.runs.front().zero_point == 1,
+         "binary and ternary codes have one run, with the zero point 1");
+  const auto* words = codes.words.data<uint32_t>();
+  const uint32_t any_upper_bit = codes.element == Element::kBinary ? ~0U : 0;
+  uint32_t unused = 0;
+  for (int64_t i = 0, count = codes.words.size(); i < count; ++i)
+    unused |= words[i] & (words[i] >> 1 | any_upper_bit);
+  expect((unused & 0x55555555) == 0, "a binary code is odd, or a ternary code is 3");
+}
+
 void validate_codes(const Codes& codes) {
   const CodeTraits traits = traits_of(codes.element);
   expect(traits.name != nullptr, "the kind of code is unknown");
@@ -81,6 +93,7 @@ void validate_codes(const Codes& codes) {
   expect_tensor("the codes", codes.words, {DType::kU32}, {codes.channels, row_words});
   expect(!is_trellis(codes.element) || (codes.columns() % 128 == 0 && codes.channels % 16 == 0),
          "trellis codes need a multiple of 128 columns and of 16 channels");
+  if (is_condensed(codes.element)) validate_condensed_codes(codes);
 
   int64_t end = 0;
   for (const CodeRun& run : codes.runs) {

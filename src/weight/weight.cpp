@@ -26,6 +26,8 @@ DType minifloat_type(Element element) {
     case Element::kTrellisMul1:
     case Element::kTrellisMul1Half:
     case Element::kTable:
+    case Element::kBinary:
+    case Element::kTernary:
       break;
   }
   fail("{} codes are not minifloats", name_of(element));

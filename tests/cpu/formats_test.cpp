@@ -33,6 +33,33 @@ TEST_P(Formats, MinifloatsMatch) {
   }
 }
 
+// These sizes end in spans of every length, and one row takes several calls of its kernel.
+TEST_P(Formats, BinaryAndTernaryCodesMatch) {
+  for (const Element element : {Element::kBinary, Element::kTernary}) {
+    for (const auto& [columns, group_size] :
+         {std::pair{1280, 256}, {150, 16}, {320, 64}, {90, 32}}) {
+      const Weight weight = random_weight_of(element, {columns, 70, 2, group_size});
+      expect_matches(weight, {1, 2, 5, 40});
+      EXPECT_TRUE(pack(weight).unpack() == pack(weight).lowered().matrix);
+
+      Weight plain = weight;
+      plain.codes.element = Element::kInteger;
+      const Tensor x = random_normal(DType::kBF16, {3, columns});
+      for (const Tensor& rows : {x, rows_of(x, 0, 1)}) {
+        EXPECT_TRUE(pack(weight, {Activations::kInt8})(rows) ==
+                    pack(plain, {Activations::kInt8})(rows));
+      }
+    }
+  }
+}
+
+TEST_P(Formats, BinaryAndTernaryCodesTakeTheirOwnWidth) {
+  const Weight binary = random_weight_of(Element::kBinary, {4096, 256, 2, 128});
+  const Weight ternary = random_weight_of(Element::kTernary, {4096, 256, 2, 256});
+  EXPECT_LE(pack(binary).packed().bytes(), 256 * 32 * 18 * 105 / 100);   // Q1_0's blocks
+  EXPECT_LE(pack(ternary).packed().bytes(), 256 * 16 * 54 * 108 / 100);  // TQ1_0's
+}
+
 // Channel n has the code n in its first column, which alone meets an entry that is not zero.
 TEST_P(Formats, EveryByteFloatCodeIsExact) {
   for (const Element element : kByteFloats) {

@@ -12,13 +12,13 @@ namespace bitkiln::testing {
 namespace {
 
 LayerOptions rounding_for(const Weight& weight, bool batch_invariant = false) {
-  const bool integers = weight.codes.element == Element::kInteger;
+  const bool integers = is_integer(weight.codes.element);
   return {integers ? Activations::kInt8 : Activations::kFp8, batch_invariant};
 }
 
 // Rows of different sizes that rounding leaves as they are.
 Tensor already_rounded(const Weight& weight, DType dtype, int64_t rows) {
-  const bool integers = weight.codes.element == Element::kInteger;
+  const bool integers = is_integer(weight.codes.element);
   const int64_t columns = weight.in_features;
   const Tensor codes = random_bytes(DType::kU8, {rows, columns}, 0, 253);
   Tensor x = Tensor::zeros(dtype, {rows, columns});
@@ -69,6 +69,8 @@ TEST_P(OnGpu, Int8InManyTiles) {
 TEST_P(OnGpu, Int8WithOtherIntegerFormats) {
   for (const char* name : {"exl2/b3_2_mixed_groups", "qqq/g128"})
     expect_weights_untouched(load_layer_vector(name).weight, {70});
+  for (const Element element : {Element::kBinary, Element::kTernary})
+    expect_weights_untouched(random_weight_of(element, {600, 200, 2}), {70, 300});
 }
 
 TEST_P(OnGpu, Fp8WithEitherType) {

@@ -74,6 +74,11 @@ TEST_P(ForArch, TablesAndFp4) {
   }
 }
 
+TEST_P(ForArch, TernaryCodes) {
+  const Weight weight = testing::load_layer_vector("gguf/tq1_0").weight;
+  expect_kernels_clean(testing::problem_like(weight, 4096, 4096, GetParam(), Real::kBF16), false);
+}
+
 TEST_P(ForArch, RaggedLayers) {
   for (const Weight& weight : testing::thinned_weights()) {
     const Problem problem = testing::problem_like(weight, 1024, 8192, GetParam());
@@ -205,7 +210,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, ForFormat,
                                            "exl2/b3_2_mixed_groups", "qqq/g128", "exl3-cpu/b3_mcg",
                                            "paroquant/g128_krot8", "fp4/nvfp4_modelopt",
                                            "fp8/block128_multiply_partial", "gguf/q4_k",
-                                           "gguf/q6_k", "gguf/iq4_xs", "gguf/iq2_s",
+                                           "gguf/q6_k", "gguf/q1_0", "gguf/iq4_xs", "gguf/iq2_s",
                                            "mlx/affine_b4_g64", "bitsandbytes/nf4_k256"));
 
 TEST_P(ForFormat, WithoutSpills) {

@@ -43,6 +43,8 @@ LaneRecord<kFormat> read_lane(const std::byte* record, int lane) {
       std::memcpy(&own.earlier[back][word], record + kFormat.word_offset(other, word), 4);
     }
   }
+  if constexpr (kFormat.has_last_byte())
+    std::memcpy(&own.codes[kFormat.lane_words()], record + kFormat.last_byte_offset(lane), 1);
   if constexpr (kFormat.ragged()) {
     read_ragged_tables(HostMemory{record}, 0, lane, own);
     return own;
@@ -184,6 +186,25 @@ TEST(Decoder, IntegersOfEveryWidth) {
   expect_width_decodes<8, 32>();
 }
 
+// Enough records that every byte of five digits occurs.
+template <Element kElement>
+void expect_condensed_codes_decode() {
+  constexpr RecordFormat kFormat{kElement, 2, 64, 1, ScaleKind::kF16};
+  const Weight all = testing::random_weight_of(kElement, {128, 512, 2, 64});
+  for (int64_t first = 0; first < all.out_features; first += kStripChannels) {
+    const Weight weight = shard(all, 0, first, first + kStripChannels, one_thread());
+    expect_decodes<kFormat>(weight);
+    expect_decodes<kFormat, Real::kF16, Scaling::kFolded>(weight, 0x1p-10F);
+    expect_decodes<kFormat, Real::kBF16, Scaling::kFolded>(weight, 0x1p-7F);
+    expect_decodes_to_int8<kFormat>(weight);
+  }
+}
+
+TEST(Decoder, BinaryAndTernaryCodes) {
+  expect_condensed_codes_decode<Element::kBinary>();
+  expect_condensed_codes_decode<Element::kTernary>();
+}
+
 template <Element kElement, int kBits>
 void expect_minifloats_decode() {
   const Weight weight =
@@ -312,7 +333,6 @@ TEST(Decoder, BlockFactorsAndOffsets) {
   expect_decodes_with_offsets<kWithOffsets(4, 32, ScaleKind::kBlockInt8)>("gguf/q4_k");
   expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kBlockInt8)>("gguf/q5_k");
   expect_decodes_with_offsets<kWithOffsets(2, 32, ScaleKind::kBlockInt8)>("gguf/iq1_s");
-  expect_decodes_with_offsets<kWithOffsets(1, 128, ScaleKind::kF16)>("gguf/q1_0");
   expect_decodes_with_offsets<kWithOffsets(4, 64, ScaleKind::kBF16)>("mlx/affine_b4_g64");
   expect_decodes_with_offsets<kWithOffsets(5, 32, ScaleKind::kF32)>("mlx/affine_b5_g32");
   expect_decodes<RecordFormat{Element::kInteger, 3, 16, 4, ScaleKind::kBlockInt8}>(

@@ -173,6 +173,8 @@ constexpr RecordFormat integers_with_offsets(int bits, int unit, ScaleKind scale
 
 TEST(Lookup, GivesTheBitsOfTheReference) {
   expect_looks_up<RecordFormat{Element::kInteger, 8, 32, 128, ScaleKind::kF16}>("gguf/q8_0");
+  expect_looks_up<RecordFormat{Element::kBinary, 2, 128, 1, ScaleKind::kF16}>("gguf/q1_0");
+  expect_looks_up<RecordFormat{Element::kTernary, 2, 128, 1, ScaleKind::kF16}>("gguf/tq1_0");
   expect_looks_up<RecordFormat{Element::kInteger, 6, 16, 32, ScaleKind::kBlockInt8}>("gguf/q6_k");
   expect_looks_up<integers_with_offsets(4, 32, ScaleKind::kBlockInt8)>("gguf/q4_k");
   expect_looks_up<integers_with_offsets(2, 32, ScaleKind::kBlockInt8)>("gguf/iq1_s");

@@ -78,6 +78,14 @@ TEST_P(OnGpu, RunsOfSeveralWidths) {
                         {1, 16, 48, 128});
 }
 
+TEST_P(OnGpu, BinaryAndTernaryCodes) {
+  for (const Element element : {Element::kBinary, Element::kTernary}) {
+    for (const int group_size : {16, 256})
+      expect_matches_on_gpu(random_weight_of(element, {1100, 1000, 2, group_size}),
+                            {1, 16, 70, 600});
+  }
+}
+
 TEST_P(OnGpu, TrellisesInTallTiles) {
   Weight weight = random_weight_of(Element::kTrellisMcg, {512, 4096, 3, 512});
   weight.scale = {};

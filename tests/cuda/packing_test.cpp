@@ -110,5 +110,14 @@ TEST(GpuPacking, TakesLittleMoreThanTheCheckpoint) {
   }
 }
 
+TEST(GpuPacking, BinaryAndTernaryCodesTakeTheirOwnWidth) {
+  const Weight binary = random_weight_of(Element::kBinary, {4096, 256, 2, 128});
+  const Weight ternary = random_weight_of(Element::kTernary, {4096, 256, 2, 256});
+  EXPECT_LE(GpuPacking(binary).bytes.size(), 256 * 32 * 18 * 105 / 100);   // Q1_0's blocks
+  EXPECT_LE(GpuPacking(ternary).bytes.size(), 256 * 16 * 54 * 105 / 100);  // TQ1_0's
+  expect_round_trip(binary);
+  expect_round_trip(ternary);
+}
+
 }  // namespace
 }  // namespace bitkiln::testing

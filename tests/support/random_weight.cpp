@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <span>
 
 #include "base/arithmetic.hpp"
 #include "base/error.hpp"
@@ -54,7 +55,12 @@ Weight random_weight(const IntegerWeightSpec& spec, uint64_t seed) {
 Weight random_weight_of(Element element, const IntegerWeightSpec& spec) {
   Weight weight = random_weight(spec);
   weight.codes.element = element;
-  weight.codes.runs[0].zero_point = 0;
+  weight.codes.runs[0].zero_point = is_condensed(element) ? 1 : 0;
+  if (is_condensed(element)) {
+    Tensor& words = weight.codes.words;
+    for (uint32_t& word : std::span(words.mutable_data<uint32_t>(), words.size()))
+      word &= element == Element::kBinary ? 0xAAAAAAAA : ~(word >> 1 & 0x55555555);
+  }
   if (has_half_bit(element)) {
     Tensor& words = weight.codes.words;
     words = Tensor::zeros(DType::kU32, {weight.codes.channels, weight.codes.row_words()});

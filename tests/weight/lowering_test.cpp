@@ -112,6 +112,15 @@ TEST(RaggedBlocks, HoldItemsOfAnySizes) {
   }
 }
 
+TEST(Validation, RefusesTheCodesThatCondensingWouldLose) {
+  for (const auto& [element, code] :
+       {std::pair{Element::kBinary, 1U}, {Element::kBinary, 3U}, {Element::kTernary, 3U}}) {
+    Weight weight = testing::random_weight_of(element, {256, 16, 2});
+    weight.codes.words.mutable_data<uint32_t>()[255] = code << 30;
+    EXPECT_THROW(validate(weight), FormatError) << name_of(element) << " code " << code;
+  }
+}
+
 TEST(Validation, RefusesAGroupIndexOutOfRange) {
   Weight weight = random_weight({});
   weight.group_of.mutable_data<int32_t>()[3] = 2;

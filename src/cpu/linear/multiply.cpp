@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/arithmetic.hpp"
+#include "cpu/linear/condensed_codes.hpp"
 #include "cpu/linear/fine_quads.hpp"
 #include "cpu/linear/stages.hpp"
 
@@ -71,11 +72,38 @@ SpanTables offset_tables(const Layout& layout, const std::byte* matrix, int64_t 
   return tables;
 }
 
+// Room for condensed codes as the kernels take them. It stays in the first-level cache.
+template <int kSpans>
+class WidenedCodes {
+ public:
+  // The codes of a panel's spans from `first` to `end`: in place, unless they are condensed.
+  const std::byte* of(const Layer& layer, const std::byte* matrix, int64_t panel, int64_t first,
+                      int64_t end) {
+    const Layout& layout = layer.layout;
+    const Element element = layout.format().element;
+    const auto packed = [&](int64_t span) {
+      return matrix + layout.codes_at(panel, layout.spans()[span].first_byte);
+    };
+    if (!is_condensed(element)) return packed(first);
+    for (int64_t span = first; span < end; ++span) {
+      layer.kernels.rows->widen_codes(element, layout.spans()[span].slots, packed(span),
+                                      &bytes_[two_bit_bytes((span - first) * kSpan)]);
+    }
+    return bytes_.data();
+  }
+
+ private:
+  alignas(64) std::array<std::byte, two_bit_bytes(int64_t{kSpans} * kSpan)> bytes_;
+};
+
+constexpr int kWidenedRowSpans = 4;
+
 // Calls one method's kernels. A call can take under 100 ns, so all that it can is worked out once.
 class SpanMultiplier {
  public:
   SpanMultiplier(const Batch& batch, const Plan::Operands& operands, int64_t rows)
-      : layout_(batch.layer.layout),
+      : layer_(batch.layer),
+        layout_(batch.layer.layout),
         method_(*operands.method),
         widen_units_(batch.layer.kernels.rows->widen_units),
         add_offsets_(batch.layer.kernels.rows->add_offsets),
@@ -118,7 +146,7 @@ class SpanMultiplier {
     }
     widen_units_(tables_, 0, span.units, scales_.data(), offsets_.data());
 
-    product_.codes = matrix_ + layout_.codes_at(panel, span.first_word);
+    product_.codes = widened_.of(layer_, matrix_, panel, index, index + 1);
     product_.slots = span.slots;
     product_.x = cells_ + (index * batch_rows_ + row) * parts_ * row_cells_;
     product_.terms = terms_ + (index * batch_rows_ + row) * parts_ * kSpanUnits;
@@ -167,6 +195,8 @@ class SpanMultiplier {
 
   alignas(64) UnitTable scales_;
   alignas(64) UnitTable offsets_;
+  WidenedCodes<1> widened_;
+  const Layer& layer_;
   const Layout& layout_;
   const Method& method_;
   WidenUnits widen_units_;
@@ -235,7 +265,7 @@ void sum_whole_rows(const Batch& batch, const Block& block) {
         tables.zero_points = matrix + layout.zero_points_at(panel, span.first_unit);
       }
       batch.layer.kernels.rows->widen_units(tables, 0, span.units, scales.data(), offsets.data());
-      product.codes = matrix + layout.codes_at(panel, span.first_word);
+      product.codes = matrix + layout.codes_at(panel, span.first_byte);
       product.sums = block.sums_of(i, 0);
       kernel.multiply(product);
     }
@@ -278,7 +308,8 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
       .repeats_zero_points = false,
       .block_factors = matrix + layout.scale_factors_at(panel, first),
       .block_shift = block_shift(span.unit)};
-  kernel.multiply_row({matrix + layout.codes_at(panel, span.first_word),
+  WidenedCodes<kWidenedRowSpans> widened;
+  kernel.multiply_row({widened.of(batch.layer, matrix, panel, first, end),
                        static_cast<int>(last.first_slot + last.slots - span.first_slot), span.unit,
                        operands.parts, batch.layer.streams_into_l2, tables,
                        batch.layer.kernels.rows->widen_units, batch.cells(operands, first, 0),
@@ -296,8 +327,12 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
 void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& operands) {
   const std::vector<Span>& spans = batch.layer.layout.spans();
   const auto is_unsplit = [&](int64_t span) { return batch.plan.limbs && batch.unsplit(span, 0); };
+  const MatrixFormat& format = batch.layer.layout.format();
   // A row of bytes gets its offsets after each span, in the same order as several rows do.
-  const bool joins_spans = batch.plan.limbs || !batch.layer.layout.format().has_offsets;
+  const bool joins_spans = batch.plan.limbs || !format.has_offsets;
+  const int64_t most_spans = !joins_spans                   ? 1
+                             : is_condensed(format.element) ? kWidenedRowSpans
+                                                            : std::ssize(spans);
   std::optional<SpanMultiplier> whole;
   for (int64_t i = 0, panel = block.first_panel; i < block.panels; ++i, ++panel) {
     for (int64_t first = 0, end = 1; first < std::ssize(spans); first = end++) {
@@ -306,8 +341,8 @@ void sum_one_row(const Batch& batch, const Block& block, const Plan::Operands& o
         whole->add(first, panel, 0, block.sums_of(i, 0));
         continue;
       }
-      while (joins_spans && end < std::ssize(spans) && spans[end].segment == spans[first].segment &&
-             !is_unsplit(end)) {
+      while (end - first < most_spans && end < std::ssize(spans) &&
+             spans[end].segment == spans[first].segment && !is_unsplit(end)) {
         ++end;
       }
       add_row_product(batch, operands, panel, first, end, block.sums_of(i, 0));

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/arithmetic.hpp"
+#include "cpu/linear/condensed_codes.hpp"
 #include "weight/trellis.hpp"
 
 namespace bitkiln::cpu {
@@ -201,6 +202,12 @@ void mark_nan_channels(Element element, const uint8_t* codes, int64_t slots, flo
   }
 }
 
+int64_t code_bytes_of(const MatrixFormat& format, const Span& span) {
+  if (is_condensed(format.element)) return condensed_bytes(format.element, span.slots);
+  const int bits = pair_bits(format.element, format.segments[span.segment].bits);
+  return int64_t{span.slots} * bits * kPanel / 16;
+}
+
 std::vector<Span> spans_of(const MatrixFormat& format) {
   std::vector<Span> spans;
   Span span{};
@@ -212,7 +219,7 @@ std::vector<Span> spans_of(const MatrixFormat& format) {
       spans.push_back(span);
       span.first_slot += span.slots;
       span.first_unit += span.units;
-      span.first_word += span.slots * pair_bits(format.element, segment.bits) / 64;
+      span.first_byte += code_bytes_of(format, span);
     }
     ++span.segment;
   }
@@ -225,7 +232,7 @@ Layout::Layout(MatrixFormat format)
     : format_(std::move(format)),
       spans_(spans_of(format_)),
       panels_(ceil_div(format_.channels, kPanel)),
-      row_words_(format_.row_words()),
+      panel_bytes_(spans_.back().first_byte + code_bytes_of(format_, spans_.back())),
       units_(format_.units()),
       bytes_(panels_ * panel_bytes()) {
   std::ranges::copy(format_.table, table_.values);
@@ -263,12 +270,38 @@ const float* Layout::initial_sums(const std::byte* matrix) const {
   return initial_sums_ < 0 ? nullptr : reinterpret_cast<const float*>(matrix + initial_sums_);
 }
 
+std::vector<std::byte> Layout::widened_panel(const std::byte* bytes, int64_t panel) const {
+  std::vector<std::byte> plain(two_bit_bytes(format_.slots()));
+  for (const Span& span : spans_) {
+    widen_span(format_.element, span.slots, bytes + codes_at(panel, span.first_byte),
+               &plain[two_bit_bytes(span.first_slot)]);
+  }
+  return plain;
+}
+
+void Layout::transfer_condensed_codes(Direction direction, const Matrix& matrix, int64_t panel,
+                                      const std::byte* bytes) const {
+  const bool packs = direction == Direction::kPack;
+  std::vector<std::byte> plain =
+      packs ? std::vector<std::byte>(two_bit_bytes(format_.slots())) : widened_panel(bytes, panel);
+  transfer_codes(format_, transfer_of(direction, matrix.words, panel, plain.data()));
+  if (!packs) return;
+  for (const Span& span : spans_) {
+    condense_span(format_.element, span.slots, &plain[two_bit_bytes(span.first_slot)],
+                  const_cast<std::byte*>(bytes) + codes_at(panel, span.first_byte));
+  }
+}
+
 void Layout::transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
                             const std::byte* bytes) const {
   const auto of = [&](const Tensor& rows, int64_t offset) {
     return transfer_of(direction, rows, panel, bytes + offset);
   };
-  transfer_codes(format_, of(matrix.words, codes_at(panel, 0)));
+  if (is_condensed(format_.element)) {
+    transfer_condensed_codes(direction, matrix, panel, bytes);
+  } else {
+    transfer_codes(format_, of(matrix.words, codes_at(panel, 0)));
+  }
   const auto transfer = [&](const Table& table, const Tensor& rows) {
     if (rows) transfer_table(table, rows.dim(1), of(rows, table.at(panel * rows.dim(1))));
   };
@@ -314,7 +347,11 @@ Matrix Layout::unpack_channel(const std::byte* bytes, int64_t channel) const {
       std::copy_n(entries + (i * kPanel + lane) * size, size, out);
     }
   };
-  copy_lane(bytes + codes_at(panel, 0), is_byte_float(format) ? 2 : 4, matrix.words);
+  if (is_condensed(format.element)) {
+    copy_lane(widened_panel(bytes, panel).data(), 4, matrix.words);
+  } else {
+    copy_lane(bytes + codes_at(panel, 0), is_byte_float(format) ? 2 : 4, matrix.words);
+  }
   if (!is_byte_float(format)) rearrange<1>(format, Direction::kUnpack, matrix.words.mutable_data());
 
   const auto copy_table = [&](const Table& table, Tensor& row) {

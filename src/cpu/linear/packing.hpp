@@ -14,9 +14,9 @@
 // Channels are padded to whole panels. All codes come first, panel after panel, so that a thread
 // reads one stream. Within a panel:
 // - Integers and other 4-bit codes: 32 slots are [bits][kPanel] words. Byte i of a channel's words
-// is a
-//   stream of the 8 codes of slots i, 4 + i, 8 + i, ..., so one shift and one mask give a *quad*:
-//   four consecutive slots, a byte each, as int8 dot products want them.
+//   is a stream of the 8 codes of slots i, 4 + i, 8 + i, ..., so one shift and one mask give a
+//   *quad*: four consecutive slots, a byte each, as int8 dot products want them.
+// - Binary and ternary codes: each span of that layout, condensed (simd/codes/condensed.hpp).
 // - 8-bit floats: [slot / 2][kPanel][2] bytes, which widen to fp16 where they lie.
 // - Trellis codes: 16 slots are [bits][4 tiles][8] words, the transpose of the tiles' [8][bits].
 //   With half a bit more, each lane has 16 bits left over. Those of two such chunks follow the
@@ -36,7 +36,7 @@ struct Span {
   int units;
   int64_t first_slot;
   int64_t first_unit;
-  int64_t first_word;  // of a channel
+  int64_t first_byte;  // among a panel's codes
 };
 
 class Layout {
@@ -46,15 +46,13 @@ class Layout {
   const MatrixFormat& format() const { return format_; }
   const std::vector<Span>& spans() const { return spans_; }
   int64_t panels() const { return panels_; }
-  int64_t panel_bytes() const { return row_words_ * kPanel * 4; }
+  int64_t panel_bytes() const { return panel_bytes_; }
   int64_t bytes() const { return bytes_; }
   const CodeValueTable& table() const { return table_; }
   bool narrow_zero_points() const { return zero_points_.narrow; }
 
   // Offsets from the matrix's first byte.
-  int64_t codes_at(int64_t panel, int64_t word) const {
-    return panel * panel_bytes() + word * kPanel * 4;
-  }
+  int64_t codes_at(int64_t panel, int64_t byte) const { return panel * panel_bytes() + byte; }
   int64_t scales_at(int64_t panel, int64_t unit) const { return scales_.at(panel * units_ + unit); }
   int64_t zero_points_at(int64_t panel, int64_t unit) const {
     return zero_points_.at(panel * units_ + unit);
@@ -90,6 +88,9 @@ class Layout {
   };
 
  private:
+  std::vector<std::byte> widened_panel(const std::byte* bytes, int64_t panel) const;
+  void transfer_condensed_codes(Direction direction, const Matrix& matrix, int64_t panel,
+                                const std::byte* bytes) const;
   void transfer_panel(Direction direction, const Matrix& matrix, int64_t panel,
                       const std::byte* bytes) const;
 
@@ -97,7 +98,7 @@ class Layout {
   MatrixFormat format_;
   std::vector<Span> spans_;
   int64_t panels_;
-  int64_t row_words_;
+  int64_t panel_bytes_;
   int64_t units_;
   Table scales_;
   Table zero_points_;

@@ -32,7 +32,7 @@ std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format
   Method method{engine, {}};
   for (const Segment& segment : format.segments) {
     const bool off_centre =
-        format.element == Element::kInteger && !format.has_offsets &&
+        is_integer(format.element) && !format.has_offsets &&
         (format.has_zero_points || segment.zero_point != 1 << (segment.bits - 1));
     method.kernels.push_back(
         engine->kernel_for({format.element, segment.bits, format.rounds_to_int8, segment.unit,

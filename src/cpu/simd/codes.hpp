@@ -20,6 +20,8 @@ template <class Make>
 SpanKernel scalar_kernel(Element element, int bits) {
   switch (element) {
     case Element::kInteger:
+    case Element::kBinary:
+    case Element::kTernary:
       return integer_kernel<Make>(bits);
     case Element::kE2M1:
       return Make::template of<E2M1Codes>();

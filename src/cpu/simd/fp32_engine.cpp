@@ -75,6 +75,8 @@ SpanKernel kernel_for(const CodeKind& kind) {
       }
       return Plain::of<TableCodes>();
     case Element::kInteger:
+    case Element::kBinary:
+    case Element::kTernary:
     case Element::kE4M3:
     case Element::kE5M2:
     case Element::kE4M3Fnuz:

@@ -184,6 +184,8 @@ struct Finish {
 struct RowKernels {
   WidenUnits widen_units;
   void (*add_offsets)(const OffsetProduct& product);
+  // Turns a span of a panel's condensed codes into 2-bit integers, and prefetches later ones.
+  void (*widen_codes)(Element element, int slots, const std::byte* condensed, std::byte* plain);
 
   // Between fp32 and kF16, kBF16 or kF32.
   void (*load)(DType dtype, const void* source, int64_t count, float* values);

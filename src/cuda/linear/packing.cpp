@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "cuda/linear/condensed_codes.hpp"
 #include "cuda/linear/nibble_order.hpp"
 #include "cuda/linear/normalizers.hpp"
 
@@ -278,6 +279,11 @@ void pack_record_codes(const Place& place, const Tensor& words, std::byte* recor
   for (int row = 0; row < place.rows; ++row) {
     std::copy_n(first + place.channel(row) * row_words, 4 * format.bits, rows[row].data());
   }
+  if (is_condensed(format.element)) {
+    TwoBitCodes codes;
+    pack_codes<2>(rows, codes.data());
+    return condense_codes(format, codes, record);
+  }
   kPackCodes[format.bits - 1](rows, record);
   if (has_own_nibble_order(format.element)) reorder_nibbles(format.element, record);
 }
@@ -301,7 +307,11 @@ void unpack_record_codes(const Place& place, const std::byte* record, Tensor& wo
     restore_nibbles(format.element, restored.data());
   }
   BlockRows rows{};
-  kUnpackCodes[format.bits - 1](record, rows);
+  if (is_condensed(format.element)) {
+    unpack_codes<2>(widen_codes(format, record).data(), rows);
+  } else {
+    kUnpackCodes[format.bits - 1](record, rows);
+  }
   uint32_t* first = words.mutable_data<uint32_t>() + place.first_word;
   for (int row = 0; row < place.rows; ++row) {
     std::copy_n(rows[row].data(), 4 * format.bits, first + place.channel(row) * row_words);

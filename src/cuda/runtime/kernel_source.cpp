@@ -14,7 +14,7 @@ int number(Enum value) {
 
 std::string wgmma_statement(const KernelFormat& format, const KernelShape& shape, int rows) {
   const Element element = format.segments.front().element;
-  const bool integers = shape.byte_operands && element == Element::kInteger;
+  const bool integers = shape.byte_operands && is_integer(element);
   const char* types = integers ? "k32.s32.s8.s8"
                       : !shape.byte_operands
                           ? (format.operand == Real::kF16 ? "k16.f32.f16.f16" : "k16.f32.bf16.bf16")
@@ -147,7 +147,7 @@ KernelSource route_source() {
 }
 
 KernelSource rounding_source(const KernelFormat& format) {
-  const bool integers = format.segments.front().element == Element::kInteger;
+  const bool integers = is_integer(format.segments.front().element);
   return {"bitkiln_round_rows", integers ? "rounding to int8" : "rounding to FP8",
           specialised(text("constexpr Real kInput = Real({});\nconstexpr bool kToIntegers = {};\n",
                            number(format.operand), integers),

@@ -116,7 +116,7 @@ Tensor read_codes(const Module& module, const Codes& codes, const Threads& threa
         blocks.layout.read_codes(row + i * blocks.type.block_bytes,
                                  &fields[i * blocks.type.block_columns]);
       }
-      pack_fields(fields.data(), std::ssize(fields), blocks.layout.bits,
+      pack_fields(fields.data(), std::ssize(fields), codes.runs.front().bits,
                   words.mutable_data<uint32_t>() + output * row_words);
     }
   });

@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
-
-#include "base/error.hpp"
 
 // Each type is headed by the fields of its block, with their bytes. `d` and `m` are float16.
 namespace bitkiln {
@@ -155,14 +152,10 @@ void tq1_codes(const uint8_t* block, uint8_t* codes) {
 // TQ2_0: codes 64, d.
 void tq2_codes(const uint8_t* block, uint8_t* codes) { spread<2, 32, 256>(block, codes); }
 
-// Q1_0: d, bits 16. A weight is d or -d, and so its bit times 2·d, less d.
-void q1_codes(const uint8_t* block, uint8_t* codes) { spread<1, 1, 128>(block + 2, codes); }
-
-void q1_tables(const uint8_t* block, const BlockTables& tables) {
-  const float scale = load_float(DType::kF16, block, 0);
-  if (std::abs(scale) >= 0x1p15F) fail<FormatError>("a scale of Q1_0 is {}, past 32752", scale);
-  store_float(DType::kF16, tables.scales, 0, 2 * scale);
-  copy_negated_half(block, tables.offsets);
+// Q1_0: d, bits 16. A weight is d or -d.
+void q1_codes(const uint8_t* block, uint8_t* codes) {
+  std::fill_n(codes, 128, 0);
+  spread<1, 1, 128, 1>(block + 2, codes);
 }
 
 // The values of IQ4_NL's and IQ4_XS's codes.
@@ -170,7 +163,7 @@ constexpr CodeTable kIq4Values{-127, -104, -83, -65, -49, -35, -22, -10,
                                1,    13,   25,  38,  53,  69,  89,  113};
 
 constexpr auto kLayouts = std::to_array<GgmlLayout>({
-    {"Q1_0", 1, 0, 128, q1_codes, q1_tables, DType::kF16, true},
+    {"Q1_0", 1, 1, 128, q1_codes, one_scale<0>, DType::kF16, false, Element::kBinary},
     {"Q4_0", 4, 8, 32, nibbles<2>, one_scale<0>},
     {"Q4_1", 4, 0, 32, nibbles<4>, scale_and_offset, DType::kF16, true},
     {"Q5_0", 5, 16, 32, five_bits<2>, one_scale<0>},
@@ -185,7 +178,7 @@ constexpr auto kLayouts = std::to_array<GgmlLayout>({
     {"IQ4_XS", 4, 0, 32, iq4xs_codes, iq4xs_tables, DType::kI8, false, Element::kTable, kIq4Values},
     {"MXFP4", 4, 0, 32, nibbles<1>, mxfp4_tables, DType::kE8M0, false, Element::kE2M1},
     {"NVFP4", 4, 0, 16, nvfp4_codes, nvfp4_tables, DType::kE4M3, false, Element::kE2M1},
-    {"TQ1_0", 2, 1, 256, tq1_codes, one_scale<52>},
+    {"TQ1_0", 1.6, 1, 256, tq1_codes, one_scale<52>, DType::kF16, false, Element::kTernary},
     {"TQ2_0", 2, 1, 256, tq2_codes, one_scale<64>},
 });
 

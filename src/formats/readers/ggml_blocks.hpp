@@ -22,7 +22,7 @@ struct GgmlLayout {
   using ReadTables = void (*)(const uint8_t* block, const BlockTables& tables);
 
   std::string_view name;
-  int bits;
+  double bits;  // of a code, as ModuleSummary has them
   int zero_point;
   int group;
   ReadCodes read_codes;

@@ -95,7 +95,8 @@ Weight blank_weight(const ModuleSummary& summary, Element element) {
   Weight weight;
   weight.in_features = columns;
   weight.out_features = summary.out_features;
-  weight.codes = {element, summary.out_features, {{columns, static_cast<int>(summary.bits)}}, {}};
+  const int bits = is_condensed(element) ? traits_of(element).bits : static_cast<int>(summary.bits);
+  weight.codes = {element, summary.out_features, {{columns, bits}}, {}};
   weight.groups = count_groups(columns, summary.group_size);
   weight.group_of =
       consecutive_groups(columns, summary.group_size < 0 ? columns : summary.group_size);

@@ -83,7 +83,7 @@ std::vector<Segment> choose_segments(const Weight& weight, const std::vector<Gro
   const CodeFamily family = family_of(weight.codes.element);
   const bool has_ragged_kernels =
       (family == CodeFamily::kInteger || family == CodeFamily::kMinifloat) &&
-      weight.scale.varies_by_group() && !weight.offset;
+      !is_condensed(weight.codes.element) && weight.scale.varies_by_group() && !weight.offset;
   return !ragged.empty() && has_ragged_kernels && (weight.thinned || excess > 0) ? ragged : padded;
 }
 

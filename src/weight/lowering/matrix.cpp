@@ -84,7 +84,8 @@ std::string MatrixFormat::describe() const {
     lengths +=
         text("{}{}", lengths.empty() ? "" : "/", is_ragged() ? segment.ragged_units : segment.unit);
   }
-  std::string description = text("{}-bit {}", widths, name_of(element));
+  std::string description(name_of(element));
+  if (!is_condensed(element)) description = text("{}-bit {}", widths, description);
   if (scales != ScaleKind::kNone) {
     description += text(", {} scales{}", name_of(scales), has_offsets ? " and offsets" : "");
     if (!is_ragged()) description += " per " + lengths;

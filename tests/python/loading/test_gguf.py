@@ -205,11 +205,10 @@ def test_every_point_of_a_codebook_is_the_gguf_packages(files, kind):
     assert torch.equal(layer.dequantize(), torch.tensor(gguf.dequantize(blocks.numpy(), number)))
 
 
-def test_a_scale_of_q1_0_that_cannot_be_doubled_is_refused():
+def test_the_largest_scale_of_q1_0_is_exact():
     stored = layer_vector("gguf/q1_0").stored
-    stored.tensors["ggml_blocks"][3, :2] = torch.tensor([40000.0]).half().view(torch.uint8)
-    with pytest.raises(bitkiln.FormatError, match="a scale of Q1_0 is 40000"):
-        stored.layer()
+    stored.tensors["ggml_blocks"][3, :2] = torch.tensor([65504.0]).half().view(torch.uint8)
+    assert stored.layer().dequantize()[3, :128].unique().tolist() == [-65504, 65504]
 
 
 def test_inspect_says_which_layers_are_widened(files, tmp_path, capsys):

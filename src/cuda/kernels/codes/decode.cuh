@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/codes/integer.cuh"
+#include "cuda/kernels/codes/condensed.cuh"
 #include "cuda/kernels/codes/minifloat.cuh"
 #include "cuda/kernels/codes/table.cuh"
 #include "cuda/kernels/codes/trellis.cuh"
@@ -45,7 +45,8 @@ struct Decoder {
   static constexpr bool kSquared = kFormat.scales == ScaleKind::kSquared;
   static constexpr bool kNormalizes = kScalesWeights && !kSquared;
   static constexpr float kNormalizerGain = kHasGain && !kSquared ? 0x1p15F : 1;
-  using Integers = IntegerCodes<kNative, kFormat.bits, kHasGain && kSquared>;
+  using Integers =
+      typename IntegersOf<kFormat.element, kNative, kFormat.bits, kHasGain && kSquared>::Codes;
   static constexpr int kExponent = [] {
     switch (kFamily) {
       case CodeFamily::kInteger:

@@ -17,7 +17,7 @@ struct LaneRecord {
   static constexpr int kScaleBytes = kFormat.lane_table_bytes(kFormat.scale_bits());
   static constexpr int kZeroBytes = kFormat.lane_table_bytes(kFormat.zero_bits());
 
-  u32 codes[kFormat.lane_words()];
+  u32 codes[kFormat.lane_words() + (kFormat.has_last_byte() ? 1 : 0)];
   u32 scales[kScaleBytes > 4 ? kScaleBytes / 4 : 1];
   u32 zeros[kZeroBytes > 4 ? kZeroBytes / 4 : 1];
   u32 block_factors[2];       // of the scales and of the offsets, with a half for each row

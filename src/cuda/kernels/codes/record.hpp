@@ -13,7 +13,8 @@
 // l/4 + 8·(i%2), at slot 16·step + 8·(i/2) + 2·(l%4). The low halves of the lane's words are one
 // stream of fields with each pair's first code, and the high halves another with the second, so
 // one mask extracts a pair (see field_of). Trellis codes cannot be split so: there the lane's words
-// are one stream, with its 8·bits new bits of each step as a little-endian integer.
+// are one stream, with its 8·bits new bits of each step as a little-endian integer. Binary and
+// ternary codes are condensed from the streams of 2 bits, as condensed.cuh describes.
 //
 // Scales follow the codes, then zero points or offsets, then any block factors.
 // A ragged record ends with 64 *marks*: bit j is set if slots 2·j and 2·j + 1 begin a later unit.
@@ -54,6 +55,10 @@ constexpr float kFoldableScaleRatio = 32;
 
 constexpr int kFixedNormalizerExponent = -9;
 
+// Of ternary codes.
+constexpr int kDigitsInByte = 5;
+constexpr int kPairsInFractions = 30;
+
 // The values of Element::kTable, in two *planes* of four words: the low bytes of all 16, then their
 // high bytes.
 struct BytePlanes {
@@ -88,7 +93,12 @@ struct RecordFormat {
   constexpr int lane_units() const { return ragged() ? 2 * kBlockSteps : units(); }
   constexpr int lane_table_bytes(int field_bits) const { return 2 * lane_units() * field_bits / 8; }
   constexpr int pair_bits() const { return bitkiln::pair_bits(element, bits); }
-  constexpr int lane_words() const { return pair_bits(); }
+  constexpr int lane_words() const {
+    return element == Element::kBinary ? 2 : element == Element::kTernary ? 3 : pair_bits();
+  }
+  // A lane of ternary codes has one more byte. Those of all lanes follow the words.
+  constexpr bool has_last_byte() const { return element == Element::kTernary; }
+  constexpr int last_byte_offset(int lane) const { return kLanes * lane_words() * 4 + lane; }
 
   // Lanes interleave in runs of four words, then of two and of one for those left: one load each.
   constexpr int word_offset(int lane, int word) const {
@@ -108,7 +118,7 @@ struct RecordFormat {
   constexpr int table_bytes(int field_bits) const {
     return kStripChannels * units() * field_bits / 8;
   }
-  constexpr int code_bytes() const { return kLanes * lane_words() * 4; }
+  constexpr int code_bytes() const { return last_byte_offset(has_last_byte() ? kLanes : 0); }
   constexpr int scales_offset() const { return code_bytes(); }
   constexpr int zeros_offset() const { return scales_offset() + table_bytes(scale_bits()); }
   constexpr int factors_offset() const { return zeros_offset() + table_bytes(zero_bits()); }
@@ -127,7 +137,7 @@ struct RecordFormat {
 
   // Whether one FMA can subtract the zero point and scale, rounding once: zero · scale is exact.
   constexpr bool can_fold() const {
-    return element == Element::kInteger && zero_bits() == 0 && has_unit_scales() &&
+    return is_integer(element) && zero_bits() == 0 && has_unit_scales() &&
            (zero_point & (zero_point - 1)) == 0 && scales != ScaleKind::kSquared &&
            !has_block_factors(scales);
   }

@@ -83,11 +83,13 @@ template <RecordFormat kFormat, bool = kFormat.dense()>
 struct RecordReader {
   using Lane = LaneRecord<kFormat>;
   static constexpr int kFactorBytes = kFormat.lane_factor_bytes();
+  static constexpr int kWords = kFormat.lane_words();
   static constexpr int kTablePitch = kTablesApart ? kTailBytes : kFormat.pitch();
 
   u32 codes;
   u32 last_codes;
   u32 odd_word;
+  u32 last_byte;
   u32 scales;
   u32 zeros;
   u32 factors;
@@ -103,11 +105,14 @@ struct RecordReader {
             : first;
     const int lane = lane_index();
     codes = computed_once(first + 16 * lane);
-    if constexpr (kFormat.bits % 2 != 0) {
-      last_codes = computed_once(first + kFormat.word_offset(lane, 2 * kFormat.bits - 2));
+    if constexpr (kWords % 4 >= 2) {
+      last_codes = computed_once(first + kFormat.word_offset(lane, kWords / 4 * 4));
     }
-    if constexpr (has_half_bit(kFormat.element)) {
-      odd_word = computed_once(first + kFormat.word_offset(lane, 2 * kFormat.bits));
+    if constexpr (kWords % 2 != 0) {
+      odd_word = computed_once(first + kFormat.word_offset(lane, kWords - 1));
+    }
+    if constexpr (kFormat.has_last_byte()) {
+      last_byte = computed_once(first + kFormat.last_byte_offset(lane));
     }
     if constexpr (Lane::kScaleBytes > 0) {
       scales = computed_once(tables + kFormat.scales_offset() + lane / 4 * Lane::kScaleBytes);
@@ -129,15 +134,17 @@ struct RecordReader {
     const u32 offset = warp.weights.offset() + strip * kFormat.pitch();
     const u32 table_offset = warp.weights.offset() + strip * kTablePitch;
     BITKILN_UNROLL
-    for (int word = 0; word + 4 <= kFormat.lane_words(); word += 4) {
+    for (int word = 0; word + 4 <= kWords; word += 4) {
       load_shared<16>(record.codes + word, codes + offset + kFormat.word_offset(0, word));
     }
-    if constexpr (kFormat.bits % 2 != 0) {
-      load_shared<8>(record.codes + 2 * kFormat.bits - 2, last_codes + offset);
+    if constexpr (kWords % 4 >= 2) {
+      load_shared<8>(record.codes + kWords / 4 * 4, last_codes + offset);
     }
-    if constexpr (has_half_bit(kFormat.element)) {
-      load_shared<4>(record.codes + 2 * kFormat.bits, odd_word + offset);
+    if constexpr (kWords % 2 != 0) {
+      load_shared<4>(record.codes + kWords - 1, odd_word + offset);
     }
+    if constexpr (kFormat.has_last_byte())
+      load_shared<1>(record.codes + kWords, last_byte + offset);
     if constexpr (kFormat.ragged()) {
       read_ragged_tables(SharedMemory{}, codes - 16 * lane_index() + offset, lane_index(), record);
     } else {

@@ -143,6 +143,8 @@ class RecordExpansion {
                        kFormat.word_offset((lane + kLanes - 1 - back) % kLanes, word));
       }
     }
+    if constexpr (kFormat.has_last_byte())
+      memory.load<1>(record.codes + kFormat.lane_words(), kFormat.last_byte_offset(lane));
     if constexpr (kFormat.ragged()) {
       read_ragged_tables(memory, 0, lane, record);
     } else {

@@ -163,7 +163,7 @@ BITKILN_INLINE void warp_mma(float* sums, const u32 (&weights)[4], const u32* x)
 // x is int8 for integer weights, and otherwise e4m3.
 template <Element kWeights, class Sum>
 BITKILN_INLINE void warp_byte_mma(Sum* sums, const u32 (&weights)[4], const u32* x) {
-  if constexpr (kWeights == Element::kInteger) {
+  if constexpr (is_integer(kWeights)) {
     BITKILN_BYTE_MMA("s32.s8.s8.s32", "+r");
   } else if constexpr (kWeights == Element::kE4M3) {
     BITKILN_BYTE_MMA("f32.e4m3.e4m3.f32", "+f");

@@ -12,6 +12,7 @@ constexpr double kCatchUpBlocks = 8;
 double code_instructions(const RecordFormat& format) {
   switch (family_of(format.element)) {
     case CodeFamily::kInteger:
+      if (format.element == Element::kTernary) return 16;
       return 16 % format.bits == 0 ? 9 : 12;
     case CodeFamily::kTrellis:
       return 40;
@@ -34,7 +35,7 @@ int offset_instructions(const RecordFormat& format, const KernelShape& shape) {
 // To make one step's operand, counted from the decoder.
 double decode_instructions(const RecordFormat& format, const KernelShape& shape) {
   if (shape.byte_operands) {
-    const int per_unit = 2 * shape.row_groups() * (format.element == Element::kInteger ? 2 : 1);
+    const int per_unit = 2 * shape.row_groups() * (is_integer(format.element) ? 2 : 1);
     return 4 + static_cast<double>(format.units() * per_unit) / kBlockSteps;
   }
   if (format.dense()) return 2;
