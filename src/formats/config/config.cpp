@@ -7,6 +7,7 @@
 #include "formats/config/names.hpp"
 #include "formats/config/rules.hpp"
 #include "formats/readers/readers.hpp"
+#include "weight/weight.hpp"
 
 namespace bitkiln {
 namespace {
@@ -57,7 +58,7 @@ std::string modelopt_format_of(const std::string& algorithm) {
   if (algorithm.starts_with("fp8")) return "fp8";
   if (algorithm == "mxfp8") return "fp8";
   if (is_one_of(algorithm, {"nvfp4", "w4a16_nvfp4", "nvfp4_awq"})) return "nvfp4";
-  if (is_one_of(algorithm, {"mxfp4", "w4a8_mxfp4_fp8"})) return "mxfp4";
+  if (is_one_of(algorithm, {"mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"})) return "mxfp4";
   if (is_one_of(algorithm, {"w4a16_awq", "w4a8_awq", "w8a16", "w8a8_sq_per_channel"})) return "int";
   fail<FormatError>(
       "ModelOpt's quant_algo \"{}\" is not supported; expected FP8, MXFP8, NVFP4, MXFP4, AWQ or "
@@ -65,23 +66,39 @@ std::string modelopt_format_of(const std::string& algorithm) {
       algorithm);
 }
 
-// In mixed precision, a module's tensors tell which of the supported algorithms it has.
+// FP8_PB_WO has square blocks, whose side is called group_size.
+void read_modelopt_block(const Json& object, Settings& settings) {
+  const int64_t side = group_size_at(object, {"group_size"}).value_or(128);
+  if (side < 1 || side > kMaxFeatures) {
+    fail<FormatError>("FP8_PB_WO's group_size is {}; expected 1 to {}", side, kMaxFeatures);
+  }
+  // A grid does not tell the size of its blocks, since the last may be short.
+  if (settings.block_columns != 0 && settings.block_columns != side) {
+    fail<FormatError>("FP8_PB_WO has blocks of both {} and {}; expected one size",
+                      settings.block_columns, side);
+  }
+  settings.block_channels = settings.block_columns = side;
+}
+
+// In mixed precision, a module's tensors tell which of the supported algorithms it has. The names
+// in quantized_layers are not always the checkpoint's: one may stand for all of a block's experts.
 void read_modelopt_keys(const Json& config, Settings& settings) {
   const Json* nested = config.find("quantization");
   const Json& keys = nested == nullptr ? config : *nested;
   const auto read_algorithm = [&](const Json& object) {
     const std::string algorithm = word_at(object, {"quant_algo"}).value_or("");
-    if (algorithm == "fp8_pb_wo") settings.block_channels = settings.block_columns = 128;
-    if (algorithm == "mxfp8") {
-      settings.block_channels = 1;
-      settings.block_columns = 32;
-    }
+    if (algorithm == "fp8_pb_wo") read_modelopt_block(object, settings);
     return modelopt_format_of(algorithm);
   };
-  if (word_at(keys, {"quant_algo"}) != "mixed_precision") {
+  const std::optional<std::string> label = word_at(keys, {"quant_algo"});
+  if (label != "mixed_precision") {
     settings.format = read_algorithm(keys);
     if (settings.format == "int")
       settings.group_size = group_size_at(keys, {"group_size"}).value_or(-1);
+    if (label == "mxfp8") {
+      settings.block_channels = 1;
+      settings.block_columns = kMxGroup;
+    }
     return;
   }
   const Json* layers = keys.find("quantized_layers");

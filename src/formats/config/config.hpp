@@ -12,6 +12,7 @@
 namespace bitkiln {
 
 constexpr int64_t kMaxConfigBytes = 16'000'000;
+constexpr int64_t kMxGroup = 32;  // the inputs that share a scale in MXFP4 and MXFP8
 
 // A Hadamard transform that compressed-tensors applies to a layer's input or output as it runs.
 struct OnlineTransform {

@@ -3,8 +3,7 @@
 
 // 4-bit floats, two to a byte with the even input in the low nibble. Scales are plain row-major.
 //
-//   NVFP4 (ModelOpt)  weight [N, K/2]; weight_scale e4m3 [N, K/16], times weight_scale_2 if
-//   present.
+//   NVFP4 (ModelOpt)  weight [N, K/2]; weight_scale e4m3 [N, K/16], times any weight_scale_2.
 //                     With AWQ, pre_quant_scale [K] multiplies the input
 //   MXFP4 (gpt-oss)   weight_blocks [N, K/32, 16]; weight_scales e8m0 [N, K/32]
 //   MXFP4 (DeepSeek)  weight [N, K/2]; scale e8m0 [N, K/32]
@@ -13,7 +12,6 @@ namespace {
 namespace fp4_reader {
 
 constexpr int64_t kNvfp4Group = 16;
-constexpr int64_t kMxGroup = 32;
 
 ModuleSummary summarize_nvfp4(const Module& module) {
   const Tensor& codes = module.outline("weight", kFloat4Types, 2);

@@ -26,17 +26,32 @@ std::string_view scale_name(const Module& module) {
       module.outline("weight").describe());
 }
 
+// Zero if the config has no blocks.
+struct Block {
+  int64_t channels;
+  int64_t columns;
+};
+
+// In ModelOpt's mixed precision, the config's blocks are FP8_PB_WO's. MXFP8 shows by its scales.
+Block block_of(const Module& module) {
+  const Settings& settings = module.settings;
+  if (settings.format == "mixed" && has_type(module.outline(scale_name(module)), kExponentTypes)) {
+    return {1, kMxGroup};
+  }
+  return {settings.block_channels, settings.block_columns};
+}
+
 // ModelOpt stores a grid as [rows, 1, columns, 1].
 bool has_spare_axes(const Module& module) {
   const Tensor& scale = module.outline(scale_name(module));
-  return module.settings.block_columns != 0 && scale.shape().size() == 4 && scale.size() != 1;
+  return block_of(module).columns != 0 && scale.shape().size() == 4 && scale.size() != 1;
 }
 
 bool has_blocks(const Module& module) {
-  if (has_spare_axes(module) || module.settings.block_channels == 1) return true;
+  if (has_spare_axes(module) || block_of(module).channels == 1) return true;
   const Tensor& scale = module.outline(scale_name(module));
   const Shape one_to_a_row{module.outline("weight").dim(0), 1};
-  return module.settings.block_columns != 0 && scale.shape().size() == 2 && scale.size() != 1 &&
+  return block_of(module).columns != 0 && scale.shape().size() == 2 && scale.size() != 1 &&
          scale.shape() != one_to_a_row;
 }
 
@@ -44,7 +59,7 @@ bool has_blocks(const Module& module) {
 bool has_blocks_by_head(const Module& module) {
   const int64_t channels = module.outline("weight").dim(0);
   const int64_t head = module.conventions.head_outputs;
-  const int64_t block = module.settings.block_channels;
+  const int64_t block = block_of(module).channels;
   const Shape& grid = module.outline(scale_name(module)).shape();
   if (head == 0 || channels % head != 0 || grid.empty()) return false;
   return grid[0] != ceil_div(channels, block) && grid[0] == channels / head * ceil_div(head, block);
@@ -64,21 +79,21 @@ ScaleTable spread_over_heads(const Tensor& grid, int64_t channels, int64_t head,
 }
 
 ModuleSummary summarize(const Module& module) {
-  const Settings& settings = module.settings;
   const Tensor& codes = module.outline("weight", kFloat8Types, 2);
   const int64_t channels = codes.dim(0);
   const int64_t columns = codes.dim(1);
   const std::string_view name = scale_name(module);
   const Tensor& scale = module.outline(name);
+  const Block block = block_of(module);
   if (has_blocks(module)) {
     // A larger grid may be padded, or have blocks that start again somewhere. Nothing tells which.
     const int64_t rows =
-        has_blocks_by_head(module) ? scale.dim(0) : ceil_div(channels, settings.block_channels);
-    const int64_t width = ceil_div(columns, settings.block_columns);
+        has_blocks_by_head(module) ? scale.dim(0) : ceil_div(channels, block.channels);
+    const int64_t width = ceil_div(columns, block.columns);
     module.expect(name, kScaleTypes,
                   has_spare_axes(module) ? Shape{rows, 1, width, 1} : Shape{rows, width},
-                  text("blocks of [{}, {}] in the weight {}", settings.block_channels,
-                       settings.block_columns, describe(codes.shape())));
+                  text("blocks of [{}, {}] in the weight {}", block.channels, block.columns,
+                       describe(codes.shape())));
   } else if (scale.size() == 1) {
     module.expect_one_element(name, kScaleTypes);
   } else {
@@ -87,7 +102,7 @@ ModuleSummary summarize(const Module& module) {
                   "a scale to each row; blocks need weight_block_size in the config");
   }
   return summary_of(text("fp8-{}", name_of(element_of(codes.dtype()))), 8,
-                    has_blocks(module) ? settings.block_columns : -1, channels, columns);
+                    has_blocks(module) ? block.columns : -1, channels, columns);
 }
 
 void warn_if_mislabelled(const std::string& label, Element element) {
@@ -108,7 +123,7 @@ Weight read_tables(const Module& module, const ModuleSummary& summary, const Thr
   if (has_spare_axes(module))
     scale = scale.reinterpret(scale.dtype(), {scale.dim(0), scale.dim(2)});
   if (has_blocks(module)) {
-    const int64_t block = module.settings.block_channels;
+    const int64_t block = block_of(module).channels;
     weight.scale = has_blocks_by_head(module)
                        ? spread_over_heads(scale, channels, module.conventions.head_outputs, block)
                        : ScaleTable{scale, block};

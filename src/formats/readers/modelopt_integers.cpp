@@ -6,8 +6,9 @@
 
 // ModelOpt's signed integers. pre_quant_scale [K], if present, multiplies the input.
 //
-//   4 bits (AWQ)  weight uint8 [N/2, K], with the even output in the low nibble; weight_scale [N,
-//   G] 8 bits        weight int8 [N, K]; weight_scale [N]
+//   4 bits (AWQ)  weight uint8 [N/2, K], with the even output in the low nibble;
+//                 weight_scale [N, G]
+//   8 bits        weight int8 [N, K]; weight_scale [N]
 //
 // W4A8's weight_scale_2 is for engines that round the weight to FP8 on its way, and cancels out.
 namespace bitkiln {

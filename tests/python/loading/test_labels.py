@@ -13,7 +13,6 @@ from layers import (
     assert_matches,
     awq,
     exl3,
-    fp8,
     gptq,
     layer_vector,
 )
@@ -42,16 +41,27 @@ def nvfp4(k, n, smooths=False):
     return Stored(tensors | {"weight_scale_2": outer}, {}, weight)
 
 
-def fp8_blocks(k, n):
-    stored = fp8(k, n)
-    stored.tensors["weight_scale"] = stored.tensors.pop("weight_scale_inv")[:, None, :, None]
-    return stored
+def fp8_blocks(k, n, side=128):
+    codes = (torch.randn(n, k) * 32).to(torch.float8_e4m3fn)
+    grid = (torch.rand(-(-n // side), -(-k // side)) + 0.5) / (32 * k**0.5)
+    weight = codes.float() * grid.repeat_interleave(side, 0).repeat_interleave(side, 1)[:n, :k]
+    return Stored({"weight": codes, "weight_scale": grid[:, None, :, None]}, {}, weight)
 
 
 def fp8_rows(k, n):
     codes = (torch.randn(n, k) * 32).to(torch.float8_e4m3fn)
     scales = (torch.rand(n, 1) + 0.5) / (32 * k**0.5)
     return Stored({"weight": codes, "weight_scale": scales}, {}, codes.float() * scales)
+
+
+def fp8_unblocked(shape):
+    codes, scales = torch.randn(64, 256).to(torch.float8_e4m3fn), torch.rand(shape) + 0.5
+    return Stored({"weight": codes, "weight_scale": scales}, {}, codes.float() * scales[..., None])
+
+
+def mixed_entry(algorithm):
+    size = {"FP8_PB_WO": 96, "MXFP8": 32, "NVFP4_AWQ": 16, "W4A16_AWQ": 128}.get(algorithm)
+    return {"quant_algo": algorithm, "group_size": size}
 
 
 def modelopt(algorithm, **others):
@@ -86,8 +96,23 @@ LABELS = {
     "W4A16_NVFP4": (lambda name, k, n: nvfp4(k, n), modelopt("W4A16_NVFP4")),
     "NVFP4_AWQ": (lambda name, k, n: nvfp4(k, n, smooths=True), modelopt("NVFP4_AWQ")),
     "FP8_PB_WO": (lambda name, k, n: fp8_blocks(k, n), modelopt("FP8_PB_WO")),
+    "FP8_PB_WO by 64": (
+        lambda name, k, n: fp8_blocks(k, n, 64),
+        modelopt("FP8_PB_WO", group_size=64),
+    ),
     "fbgemm_fp8": (lambda name, k, n: fp8_rows(k, n), {"quant_method": "fbgemm_fp8"}),
 }
+MIXED = {
+    "FP8": lambda: fp8_unblocked(()),
+    "FP8_PER_CHANNEL_PER_TOKEN": lambda: fp8_unblocked((64,)),
+    "FP8_PB_WO": lambda: fp8_blocks(256, 192, 96),
+    "MXFP8": lambda: layer_vector("modelopt/mxfp8").stored,
+    "NVFP4_AWQ": lambda: layer_vector("modelopt/nvfp4_awq").stored,
+    "W4A16_MXFP4": lambda: layer_vector("modelopt/mxfp4").stored,
+    "W4A16_AWQ": lambda: layer_vector("modelopt/int4_awq").stored,
+    "W8A8_SQ_PER_CHANNEL": lambda: layer_vector("modelopt/int8_smoothquant").stored,
+}
+TWO_BLOCKS = {"a": mixed_entry("FP8_PB_WO"), "b": {"quant_algo": "FP8_PB_WO"}}
 
 
 @pytest.mark.parametrize("label", LABELS)
@@ -102,6 +127,16 @@ def test_a_model_gives_its_twins_logits_and_is_saved_as_it_was(tmp_path, label):
     assert_same_logits(bitkiln.from_pretrained(tmp_path / "saved", dtype=torch.float32), model)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("algorithm", MIXED)
+def test_mixed_precision_reads_each_algorithm_beside_all_others(algorithm, step):
+    stored = MIXED[algorithm]()
+    names = list(MIXED)[::step]
+    config = modelopt("MIXED_PRECISION", quantized_layers={n: mixed_entry(n) for n in names})
+    layer = bitkiln.Linear.from_tensors(stored.tensors, config)
+    torch.testing.assert_close(layer.dequantize(torch.float32), stored.weight, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -109,6 +144,8 @@ def test_a_model_gives_its_twins_logits_and_is_saved_as_it_was(tmp_path, label):
         (AUTO_ROUND | {"packing_format": "auto_round", "rotation_config": {"a": 1}}, "rotation"),
         (AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "data_type": "mx_fp"}, "mx_fp"),
         (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "INT8_SQ"}}), "int8_sq"),
+        (modelopt("MIXED_PRECISION", quantized_layers=TWO_BLOCKS), "blocks of both 96 and 128"),
+        (modelopt("FP8_PB_WO", group_size=-1), "group_size is -1"),
         ({"quant_method": "mlx", "mode": "ternary"}, "ternary"),
         ({"quant_method": "quark"}, "pack_method"),
         (quark_config(quark_scheme("fp6_e3m2", "per_group")), "fp6_e3m2"),
