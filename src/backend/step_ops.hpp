@@ -29,6 +29,19 @@ struct Matrix {
   int64_t expert_stride = 0;
 };
 
+// One projection of a layer's experts, with a stack for each format. Each expert is in one stack.
+struct ExpertStacks {
+  std::vector<Matrix> stacks;
+  // [stacks, experts + 1]: each expert's place in each stack, or -1. The last column is not read.
+  // Null for a lone stack, which has the experts in their order.
+  const int64_t* places = nullptr;
+  int64_t experts = 0;
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+
+  int64_t places_stride() const { return experts + 1; }
+};
+
 // x / sqrt(mean(x²) + epsilon) · (offset + weight). Absent if the weight is.
 struct RmsNorm {
   Reals weight;
@@ -78,6 +91,16 @@ struct Multiply {
   }
 };
 
+// As a Multiply by a stack, for experts that differ in format.
+struct MultiplyMixed {
+  ExpertStacks matrix;
+  Columns x;
+  void* y = nullptr;
+  int64_t rows = 0;
+  const int32_t* ids = nullptr;
+  int64_t routes_per_row = 1;
+};
+
 // Gives each row the row of a packed matrix that its token names, or NaN if there is none.
 struct Embed {
   Matrix matrix;
@@ -89,7 +112,7 @@ struct Embed {
 //   residual = (residual, unless this starts it) + scale · branch_norm(branch)
 //   x = norm(residual)
 //
-// Only Multiply operations read x.
+// Only multiplications read x.
 struct AddAndNorm {
   float* residual = nullptr;  // [rows, width]
   void* x = nullptr;          // [rows, width]
@@ -257,7 +280,7 @@ struct Sample {
 };
 
 using Op = std::variant<Multiply, AddAndNorm, Activate, ChooseExperts, Attend, DeltaRule, Advance,
-                        Score, Sample, Embed>;
+                        Score, Sample, Embed, MultiplyMixed>;
 
 // The host need not know the lengths, so a step that runs past the end of an array gives wrong
 // numbers but stays inside the array.

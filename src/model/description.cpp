@@ -1,6 +1,7 @@
 #include "model/description.hpp"
 
 #include <span>
+#include <type_traits>
 
 #include "model/field.hpp"
 
@@ -62,6 +63,38 @@ class ModelReader {
     return matrix;
   }
 
+  ops::ExpertStacks read_stacks(const Field& field, int64_t inputs, int64_t outputs,
+                                int64_t experts) const {
+    if (!field.has("stacks")) {
+      const ops::Matrix stack = read_matrix(field, inputs, outputs, experts);
+      return {{stack}, nullptr, experts, stack.inputs, stack.outputs};
+    }
+    ops::ExpertStacks mixed{{}, nullptr, 0, inputs, outputs};
+    for (const Field& item : field["stacks"].items()) {
+      const Shape shape = item["weight"].shape();
+      if (shape.size() != 2 || shape[0] < 1) item.refuse("must be a stack of experts");
+      const ops::Matrix& stack =
+          mixed.stacks.emplace_back(read_matrix(item, mixed.inputs, mixed.outputs, shape[0]));
+      mixed.experts += stack.experts;
+      mixed.inputs = stack.inputs;
+      mixed.outputs = stack.outputs;
+    }
+    if (mixed.experts != experts)
+      field.refuse(text("has {} experts, but the router has {}", mixed.experts, experts));
+    mixed.places = field["places"].array<int64_t>(
+        DType::kI64, {std::ssize(mixed.stacks), mixed.places_stride()});
+    return mixed;
+  }
+
+  template <class Layer>
+  Layer read_layer(const Field& field, int64_t inputs, int64_t outputs, int64_t experts) const {
+    if constexpr (std::is_same_v<Layer, ops::ExpertStacks>) {
+      return read_stacks(field, inputs, outputs, experts);
+    } else {
+      return read_matrix(field, inputs, outputs);
+    }
+  }
+
   void read_embedding(const Field& field) {
     if (field.has("matrix")) {
       const ops::Matrix matrix = read_matrix(field["matrix"], kAny, kAny);
@@ -76,12 +109,13 @@ class ModelReader {
     model_.width = width_ = field.shape()[1];
   }
 
-  Projections read_projections(const Field& field, std::span<const int64_t> parts,
-                               int64_t experts = 0) const {
-    Projections layers;
+  template <class Layer = ops::Matrix>
+  std::vector<Layer> read_projections(const Field& field, std::span<const int64_t> parts,
+                                      int64_t experts = 0) const {
+    std::vector<Layer> layers;
     size_t part = 0;
     for (const Field& item : field.items()) {
-      int64_t left = layers.emplace_back(read_matrix(item, width_, kAny, experts)).outputs;
+      int64_t left = layers.emplace_back(read_layer<Layer>(item, width_, kAny, experts)).outputs;
       while (left > 0 && part < parts.size()) left -= parts[part++];
       if (left != 0) part = parts.size() + 1;
     }
@@ -145,11 +179,12 @@ class ModelReader {
     field.refuse(text("is '{}', which the decoder does not have", name));
   }
 
-  Mlp read_mlp(const Field& field, int64_t experts = 0) const {
-    Mlp mlp;
-    mlp.output = read_matrix(field["output"], kAny, width_, experts);
-    mlp.inputs = read_projections(field["inputs"], std::array{mlp.output.inputs, mlp.output.inputs},
-                                  experts);
+  template <class Layer = ops::Matrix>
+  GatedMlp<Layer> read_mlp(const Field& field, int64_t experts = 0) const {
+    GatedMlp<Layer> mlp;
+    mlp.output = read_layer<Layer>(field["output"], kAny, width_, experts);
+    mlp.inputs = read_projections<Layer>(field["inputs"],
+                                         std::array{mlp.output.inputs, mlp.output.inputs}, experts);
     mlp.activation = {read_activation(field["activation"]), field["alpha"].as<float>(),
                       field["limit"].as<float>()};
     mlp.alternates = field["alternates"].as<bool>();
@@ -164,7 +199,7 @@ class ModelReader {
     if (mixture.top_k > mixture.router.outputs)
       field["top_k"].refuse(text("is {}, of {} experts", mixture.top_k, mixture.router.outputs));
     mixture.renormalizes = field["renormalizes"].as<bool>();
-    mixture.experts = read_mlp(field["experts"], mixture.router.outputs);
+    mixture.experts = read_mlp<ops::ExpertStacks>(field["experts"], mixture.router.outputs);
     if (field["shared"]) mixture.shared = read_mlp(field["shared"]);
     if (field["shared"] && field["shared_gate"])
       mixture.shared_gate = read_matrix(field["shared_gate"], width_, 1);

@@ -38,18 +38,22 @@ inline std::array<int64_t, 4> part_widths(const ops::DeltaRuleSettings& settings
           settings.value_heads};
 }
 
-struct Mlp {
-  Projections inputs;  // gate, up
-  ops::Matrix output;
+template <class Layer>
+struct GatedMlp {
+  std::vector<Layer> inputs;  // gate, up; as in Projections
+  Layer output;
   ops::GatedActivation activation;
   bool alternates = false;  // one layer gives a gate, its up, the next gate, and so on
 };
+
+using Mlp = GatedMlp<ops::Matrix>;
+using Experts = GatedMlp<ops::ExpertStacks>;
 
 struct Mixture {
   ops::Matrix router;
   int64_t top_k = 0;
   bool renormalizes = false;
-  Mlp experts;  // of stacks
+  Experts experts;
   std::optional<Mlp> shared;
   std::optional<ops::Matrix> shared_gate;
 };

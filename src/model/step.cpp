@@ -31,7 +31,7 @@ class StepWriter {
   ops::Step take() { return std::move(step_); }
 
  private:
-  void add(ops::Op op) { step_.ops.push_back(op); }
+  void add(ops::Op op) { step_.ops.push_back(std::move(op)); }
 
   void* reserve(int64_t count, DType dtype) {
     const int64_t offset = used_bytes_;
@@ -61,12 +61,19 @@ class StepWriter {
     return {y, matrix.outputs};
   }
 
-  template <size_t kParts>
-  std::array<ops::Columns, kParts> project(const Projections& layers, const Input& input,
+  ops::Columns multiply(const ops::ExpertStacks& matrix, const Input& input) {
+    if (matrix.places == nullptr) return multiply(matrix.stacks.front(), input);
+    void* y = reserve(input.rows * matrix.outputs, model_.dtype);
+    add(ops::MultiplyMixed{matrix, input.x, y, input.rows, input.ids, input.routes_per_row});
+    return {y, matrix.outputs};
+  }
+
+  template <class Layer, size_t kParts>
+  std::array<ops::Columns, kParts> project(const std::vector<Layer>& layers, const Input& input,
                                            const std::array<int64_t, kParts>& widths) {
     std::array<ops::Columns, kParts> parts;
     size_t part = 0;
-    for (const ops::Matrix& layer : layers) {
+    for (const Layer& layer : layers) {
       const ops::Columns y = multiply(layer, input);
       for (int64_t column = 0; column < layer.outputs; column += widths[part++]) {
         parts[part] = from_column(y, column);
@@ -117,7 +124,8 @@ class StepWriter {
     return sum;
   }
 
-  ops::Columns add_mlp(const Mlp& mlp, const Input& input) {
+  template <class Layer>
+  ops::Columns add_mlp(const GatedMlp<Layer>& mlp, const Input& input) {
     const int64_t width = mlp.output.inputs;
     auto [gate, up] = project(mlp.inputs, input, std::array{width, width});
     if (mlp.alternates) up = from_column(gate, 1);

@@ -2,8 +2,8 @@
 
 The descriptions borrow their tensors, which must be contiguous and on one device. Activations and
 dense weights have the embedding's dtype; biases, norms and other vectors may have any float type.
-src/core/step_ops.hpp defines each operation. A *slot* is a token's index in its sequence, with any
-padding on the left counted.
+src/backend/step_ops.hpp defines each operation. A *slot* is a token's index in its sequence, with
+any padding on the left counted.
 """
 
 from __future__ import annotations
@@ -35,6 +35,14 @@ class Matrix:
     weight: Tensor  # packed bytes, [experts, bytes] for a stack; or dense [outputs, inputs]
     layer_type: int | None = None  # the id of a packed weight's LayerType
     bias: Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedStacks:
+    """One projection of experts that differ in format. Each expert is in one of the stacks."""
+
+    stacks: tuple[Matrix, ...]
+    places: Tensor  # int64 [stacks, experts + 1]: each expert's place in each stack, or -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +98,9 @@ class DeltaRule:
 
 @dataclasses.dataclass(frozen=True)
 class Mlp:
-    inputs: tuple[Matrix, ...]  # their outputs, side by side, are the gates and the ups
-    output: Matrix
+    # Their outputs, side by side, are the gates and the ups. Only experts may be mixed.
+    inputs: tuple[Matrix | MixedStacks, ...]
+    output: Matrix | MixedStacks
     activation: str = "silu"  # or gelu, gelu_tanh, relu, clamped_swiglu
     alpha: float = 0.0  # these two are clamped_swiglu's
     limit: float = 0.0

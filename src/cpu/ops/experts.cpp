@@ -1,10 +1,11 @@
-// Multiplications by a stack of experts. The strips of all the chosen experts are one stage.
+// Multiplications by experts. The strips of all the chosen ones are one stage, in whatever formats.
 #include <algorithm>
 #include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
 
+#include "base/error.hpp"
 #include "base/text.hpp"
 #include "cpu/linear/backend.hpp"
 #include "cpu/linear/stages.hpp"
@@ -20,25 +21,19 @@ constexpr int64_t kMaxGroupRows = 128;
 // *position* is its index in that order.
 class RoutedProduct {
  public:
-  RoutedProduct(Program& program, const ops::Multiply& op)
+  RoutedProduct(Program& program, ops::MultiplyMixed op)
       : program_(program),
-        op_(op),
-        layer_(layer_of(*op.matrix.backend)),
-        y_bytes_(op.matrix.outputs * size_of(program.step.dtype)),
-        routes_(op.rows) {
-    // No token chooses an expert twice.
-    const int64_t most_rows = std::min(program.step.rows(), kMaxGroupRows);
-    int64_t bytes_per_route = 0;
-    for (int64_t rows = 1; rows <= most_rows; ++rows) {
-      // The groups keep the workers busy, so each is planned as if for one.
-      const Plan plan(layer_, rows, program.step.dtype, 1);
-      if (plan.batch_rows < rows) break;
-      plans_.push_back(plan);
-      bytes_per_route = std::max(bytes_per_route, ceil_div(group_bytes(rows), rows));
-      program.require_scratch(plan.scratch_bytes / 4);
+        op_(std::move(op)),
+        y_bytes_(op_.matrix.outputs * size_of(program.step.dtype)),
+        routes_(op_.rows) {
+    int64_t fewest_rows = kMaxGroupRows;
+    for (const ops::Matrix& matrix : op_.matrix.stacks) {
+      const Stack& stack = stacks_.emplace_back(plan_stack(program, matrix));
+      fewest_rows = std::min(fewest_rows, std::ssize(stack.plans));
+      transforms_ = transforms_ || stack.layer.after;
     }
-    program.operands.require(op.rows * bytes_per_route);
-    groups_.reserve(std::min(op.rows, op.matrix.experts + op.rows / std::ssize(plans_)));
+    for (int64_t id = 0; id < op_.matrix.experts; ++id) experts_.push_back(find_expert(id));
+    groups_.reserve(std::min(op_.rows, op_.matrix.experts + op_.rows / fewest_rows));
   }
 
   void sort_routes() {
@@ -48,12 +43,13 @@ class RoutedProduct {
     strips_ = 0;
     int64_t operands = 0;
     for (auto first = routes_.begin(); first != routes_.end();) {
-      const int32_t expert = op_.ids[*first];
-      const auto end = std::partition_point(
-          first, routes_.end(), [&](int32_t route) { return op_.ids[route] == expert; });
-      const int64_t rows = even_part(end - first, std::ssize(plans_));
+      const int32_t id = op_.ids[*first];
+      const auto end = std::partition_point(first, routes_.end(),
+                                            [&](int32_t route) { return op_.ids[route] == id; });
+      const Expert expert = experts_[id];
+      const int64_t rows = even_part(end - first, std::ssize(expert.stack->plans));
       groups_.push_back({expert, first - routes_.begin(), rows, operands, strips_});
-      operands += group_bytes(rows);
+      operands += group_bytes(expert.stack->plans[rows - 1], rows);
       strips_ += count_strips(batch_of(groups_.back(), Call{}));
       first += rows;
     }
@@ -78,29 +74,67 @@ class RoutedProduct {
     }
   }
 
-  bool needs_finish() const { return layer_.after || std::ssize(groups_) < op_.rows; }
+  bool needs_finish() const { return transforms_ || std::ssize(groups_) < op_.rows; }
 
   void finish(int64_t position, float* scratch) const {
     const Group& group = *group_with(position, &Group::position);
     const Call call = call_of(group);
     const int64_t row = position - group.position;
-    if (layer_.after) transform_products(batch_of(group, call), row, scratch);
+    if (group.expert.stack->layer.after) transform_products(batch_of(group, call), row, scratch);
     if (group.rows == 1) return;
     std::copy_n(static_cast<const std::byte*>(call.y) + row * y_bytes_, y_bytes_, y_at(position));
   }
 
  private:
+  struct Stack {
+    const ops::Matrix& matrix;
+    const Layer& layer;
+    std::vector<Plan> plans;  // for 1 row, 2 rows, ...
+  };
+
+  struct Expert {
+    const Stack* stack;
+    int64_t place;
+  };
+
   struct Group {
-    int64_t expert;
+    Expert expert;
     int64_t position;
     int64_t rows;
     int64_t operands;  // an offset into Program::operands
     int64_t first_strip;
+
+    const Plan& plan() const { return expert.stack->plans[rows - 1]; }
   };
 
+  Stack plan_stack(Program& program, const ops::Matrix& matrix) const {
+    Stack stack{matrix, layer_of(*matrix.backend), {}};
+    // No token chooses an expert twice.
+    const int64_t most_rows = std::min(program.step.rows(), kMaxGroupRows);
+    for (int64_t rows = 1; rows <= most_rows; ++rows) {
+      // The groups keep the workers busy, so each is planned as if for one.
+      const Plan plan(stack.layer, rows, program.step.dtype, 1);
+      if (plan.batch_rows < rows) break;
+      stack.plans.push_back(plan);
+      program.operands.require(op_.rows * ceil_div(group_bytes(plan, rows), rows));
+      program.require_scratch(plan.scratch_bytes / 4);
+    }
+    return stack;
+  }
+
+  Expert find_expert(int64_t id) const {
+    const ops::ExpertStacks& matrix = op_.matrix;
+    if (matrix.places == nullptr) return {&stacks_.front(), id};
+    for (int64_t i = 0; i < std::ssize(stacks_); ++i) {
+      const int64_t place = matrix.places[i * matrix.places_stride() + id];
+      if (place >= 0 && place < stacks_[i].matrix.experts) return {&stacks_[i], place};
+    }
+    fail("expert {} has a place in none of its {} stacks", id, stacks_.size());
+  }
+
   // The results follow the operands, until they are copied to their routes' rows.
-  int64_t group_bytes(int64_t rows) const {
-    return plans_[rows - 1].scratch + round_up(rows * y_bytes_, 64);
+  int64_t group_bytes(const Plan& plan, int64_t rows) const {
+    return plan.scratch + round_up(rows * y_bytes_, 64);
   }
 
   const Group* group_with(int64_t index, int64_t Group::*first) const {
@@ -113,26 +147,28 @@ class RoutedProduct {
 
   // It has no x, and a stride of 0, so that each row can bring its own.
   Call call_of(const Group& group) const {
-    const ops::Matrix& matrix = op_.matrix;
+    const auto [stack, place] = group.expert;
+    const ops::Matrix& matrix = stack->matrix;
     std::byte* operands = program_.operands.bytes() + group.operands;
-    return {.packed = matrix.weights + group.expert * matrix.expert_stride,
+    return {.packed = matrix.weights + place * matrix.expert_stride,
             .dtype = program_.step.dtype,
             .rows = group.rows,
-            .y = group.rows == 1 ? y_at(group.position) : operands + plans_[group.rows - 1].scratch,
-            .bias = matrix.bias ? matrix.bias.at(group.expert * matrix.outputs) : nullptr,
+            .y = group.rows == 1 ? y_at(group.position) : operands + group.plan().scratch,
+            .bias = matrix.bias ? matrix.bias.at(place * matrix.outputs) : nullptr,
             .bias_dtype = matrix.bias.dtype,
             .workspace = operands};
   }
 
-  Batch batch_of(const Group& group, const Call& call) const {
-    return {layer_, plans_[group.rows - 1], call, 0, group.rows};
+  static Batch batch_of(const Group& group, const Call& call) {
+    return {group.expert.stack->layer, group.plan(), call, 0, group.rows};
   }
 
   const Program& program_;
-  const ops::Multiply& op_;
-  const Layer& layer_;
+  ops::MultiplyMixed op_;
   int64_t y_bytes_;
-  std::vector<Plan> plans_;  // for 1 row, 2 rows, ...
+  std::vector<Stack> stacks_;
+  std::vector<Expert> experts_;  // by id
+  bool transforms_ = false;      // whether any stack transforms its products
   std::vector<int32_t> routes_;
   std::vector<Group> groups_;  // has room for the most that there can be
   int64_t strips_ = 0;
@@ -141,8 +177,14 @@ class RoutedProduct {
 }  // namespace
 
 void add_routed(Program& program, const ops::Multiply& op) {
+  const ops::Matrix& stack = op.matrix;
+  const ops::ExpertStacks lone{{stack}, nullptr, stack.experts, stack.inputs, stack.outputs};
+  add(program, ops::MultiplyMixed{lone, op.x, op.y, op.rows, op.ids, op.routes_per_row});
+}
+
+void add(Program& program, const ops::MultiplyMixed& op) {
   const auto product = std::make_shared<RoutedProduct>(program, op);
-  const ops::Matrix& matrix = op.matrix;
+  const ops::ExpertStacks& matrix = op.matrix;
   program.add_stage("sort routes", 1, [=](int64_t, int64_t, float*) { product->sort_routes(); });
   program.add_stage(
       "prepare routes", op.rows,
@@ -155,7 +197,7 @@ void add_routed(Program& program, const ops::Multiply& op) {
       [=] { return product->strips(); },
       [=](int64_t first, int64_t end, float* scratch) { product->multiply(first, end, scratch); });
   program.add_stage(
-      "scatter routes", [=, &op] { return product->needs_finish() ? op.rows : 0; },
+      "scatter routes", [product, rows = op.rows] { return product->needs_finish() ? rows : 0; },
       [=](int64_t position, int64_t end, float* scratch) {
         for (; position < end; ++position) product->finish(position, scratch);
       },

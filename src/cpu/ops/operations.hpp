@@ -12,6 +12,7 @@ namespace bitkiln::cpu {
 void add(Program& program, std::span<const ops::Multiply* const> siblings);
 void add_routed(Program& program, const ops::Multiply& op);
 
+void add(Program& program, const ops::MultiplyMixed& op);
 void add(Program& program, const ops::Embed& op);
 void add(Program& program, const ops::AddAndNorm& op);
 void add(Program& program, const ops::Activate& op);

@@ -105,15 +105,16 @@ Run LaunchSequence::direct_run(const Call& call, int first_route, const Fusion& 
   if (call.routing != nullptr) {
     run.routing = {nullptr, call.routing->expert_stride, first_route,
                    static_cast<int>(call.routing->routes_per_row)};
-    arguments.routed = {.counts = nullptr,
-                        .tiles = nullptr,
-                        .sorted = nullptr,
-                        .final_y = static_cast<unsigned short*>(call.y),
-                        .expert_stride = run.routing.expert_stride,
-                        .outputs = static_cast<int>(arguments.y_pitch / 2),
-                        .first_route = first_route,
-                        .routes_per_row = run.routing.routes_per_row,
-                        .settled = fusion.known.exist};
+    arguments.routed = {
+        .counts = nullptr,
+        .tiles = nullptr,
+        .sorted = nullptr,
+        .final_y = static_cast<unsigned short*>(call.y),
+        .expert_stride = run.routing.expert_stride,
+        .outputs = fusion.keeps_unrouted ? 0 : static_cast<int>(arguments.y_pitch / 2),
+        .first_route = first_route,
+        .routes_per_row = run.routing.routes_per_row,
+        .settled = fusion.known.exist};
     arguments.listed = ids_of(*call.routing);
   }
   return run;

@@ -28,6 +28,7 @@ struct Fusion {
   EpilogueArguments arguments{};
   PickedExperts picked{};  // if it has logits, they take the place of the routing's ids
   KnownRoutes known{};
+  bool keeps_unrouted = false;  // a route without an expert leaves its row of y as it is
 };
 
 Problem problem_of(const Blueprint& blueprint, const PackedMatrix& matrix, Real output,

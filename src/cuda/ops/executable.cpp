@@ -46,7 +46,7 @@ class GpuStep final : public ops::Executable {
 
   void allocate_scratch(const ops::Allocate& allocate) {
     const std::array parts{&scratch_.within_op, &scratch_.squares, &scratch_.maxima,
-                           &scratch_.arrivals};
+                           &scratch_.arrivals, &scratch_.stack_ids};
     int64_t total = 0;
     for (const Scratch* part : parts) total += round_up(part->bytes, kScratchAlignment);
     std::byte* next = allocate(total);

@@ -68,6 +68,15 @@ class Fuser {
     return changes;
   }
 
+  // Whether the rest of that half of a block has a MultiplyMixed. It takes no fusion, so it needs
+  // the ids written out, and x with the norm's factor.
+  bool precedes_mixed_experts(size_t index) const {
+    while (++index < ops_.size() && !std::holds_alternative<ops::AddAndNorm>(ops_[index].op)) {
+      if (std::holds_alternative<ops::MultiplyMixed>(ops_[index].op)) return true;
+    }
+    return false;
+  }
+
   // Removes each such operation whose changes_for() all have kernels.
   template <class Op>
   void absorb_each() {
@@ -90,7 +99,10 @@ class Fuser {
   }
 
   std::vector<Change> changes_for(const ops::ChooseExperts& op, size_t index) const {
-    if (step_.rows() > kMostUnsortedTokens || op.router.experts > kMostRankedExperts) return {};
+    if (step_.rows() > kMostUnsortedTokens || op.router.experts > kMostRankedExperts ||
+        precedes_mixed_experts(index)) {
+      return {};
+    }
     std::vector<Change> changes =
         following(index, [&](const ops::Multiply& multiply) { return multiply.ids == op.ids; });
     for (Change& change : changes) {
@@ -117,7 +129,8 @@ class Fuser {
   std::vector<Change> changes_for(const ops::AddAndNorm& op, size_t index) const {
     const ops::Multiply* before = multiply_at(index - 1);
     if (before == nullptr || before->y != op.branch || before->ids != nullptr || op.branch_norm ||
-        step_.tokens != 1 || step_.dtype != DType::kBF16 || op.width % (4 * kStripChannels) != 0) {
+        step_.tokens != 1 || step_.dtype != DType::kBF16 || op.width % (4 * kStripChannels) != 0 ||
+        precedes_mixed_experts(index)) {
       return {};
     }
     std::vector<Change> changes =

@@ -26,9 +26,10 @@ struct Scratch {
 
 struct StepScratch {
   Scratch within_op;
-  Scratch squares;   // of the residual stream, from one multiplication to the next ones
-  Scratch maxima;    // of the scores' chunks
-  Scratch arrivals;  // attention's counters, which start as zeros
+  Scratch squares;    // of the residual stream, from one multiplication to the next ones
+  Scratch maxima;     // of the scores' chunks
+  Scratch arrivals;   // attention's counters, which start as zeros
+  Scratch stack_ids;  // of a MultiplyMixed's routes, in each of its stacks
 };
 
 // What the operations of one pass over a step share.
@@ -67,6 +68,7 @@ void launch(Launcher& launcher, const ops::Embed& op);
 void launch(Launcher& launcher, const ops::AddAndNorm& op);
 void launch(Launcher& launcher, const ops::Activate& op);
 void launch(Launcher& launcher, const ops::ChooseExperts& op);
+void launch(Launcher& launcher, const ops::MultiplyMixed& op);
 void launch(Launcher& launcher, const ops::Advance& op);
 void launch(Launcher& launcher, const ops::Attend& op);
 void launch(Launcher& launcher, const ops::DeltaRule& op);

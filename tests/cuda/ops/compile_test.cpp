@@ -16,6 +16,7 @@ namespace {
 
 using ::testing::Contains;
 using ::testing::HasSubstr;
+using ::testing::IsSupersetOf;
 using ::testing::Not;
 
 // Nothing reads the memory of a step that is only compiled.
@@ -55,16 +56,29 @@ model::Attention attention(int64_t width, int64_t heads, int64_t key_heads, int6
   return attention;
 }
 
-model::Mlp mlp(int64_t width, int64_t inner, int64_t experts = 0, bool alternates = false) {
-  return {{packed(width, 2 * inner, !alternates, experts)},
-          packed(inner, width, false, experts),
-          {alternates ? Activation::kClampedSwiglu : Activation::kSilu},
-          alternates};
+model::Mlp mlp(int64_t width, int64_t inner) {
+  return {{packed(width, 2 * inner, true)}, packed(inner, width), {}};
+}
+
+// `counts` has the number of experts in each stack.
+ops::ExpertStacks stacks(int64_t inputs, int64_t outputs, bool gate_and_up,
+                         const std::vector<int64_t>& counts) {
+  ops::ExpertStacks all{
+      {}, counts.size() > 1 ? some_address<int64_t>() : nullptr, 0, inputs, outputs};
+  for (const int64_t count : counts) {
+    all.stacks.push_back(packed(inputs, outputs, gate_and_up, count));
+    all.experts += count;
+  }
+  return all;
 }
 
 model::Mixture mixture(int64_t width, int64_t inner, int64_t experts, int64_t top_k,
                        bool alternates) {
-  return {dense(width, experts), top_k, true, mlp(width, inner, experts, alternates), {}, {}};
+  const model::Experts mlps{{stacks(width, 2 * inner, !alternates, {experts})},
+                            stacks(inner, width, false, {experts}),
+                            {alternates ? Activation::kClampedSwiglu : Activation::kSilu},
+                            alternates};
+  return {dense(width, experts), top_k, true, mlps, {}, {}};
 }
 
 template <class Mixer, class Mlp>
@@ -84,6 +98,14 @@ model::Model llama() {
 
 model::Model qwen3_moe() {
   return two_blocks(2048, 151936, attention(2048, 32, 4, 128), mixture(2048, 768, 128, 8, false));
+}
+
+model::Model mixed_qwen3_moe(const std::vector<int64_t>& gate_up_counts = {100, 27, 1},
+                             const std::vector<int64_t>& down_counts = {64, 64}) {
+  model::Mixture mixed = mixture(2048, 768, 128, 8, false);
+  mixed.experts.inputs = {stacks(2048, 2 * 768, true, gate_up_counts)};
+  mixed.experts.output = stacks(768, 2048, false, down_counts);
+  return two_blocks(2048, 151936, attention(2048, 32, 4, 128), mixed);
 }
 
 model::Model gpt_oss() {
@@ -124,9 +146,23 @@ TEST(DecoderFusion, OneTokenNeedsNoKernelForActivationsOrTheChoiceOfExperts) {
     const std::vector<std::string> labels = labels_for(model, 1, 1);
     EXPECT_THAT(labels, Contains(HasSubstr("norm, activation")));
     EXPECT_THAT(labels, Contains(HasSubstr("residual")));
-    for (const char* absent : {"activate", "choose_experts", "route"})
+    for (const char* absent : {"activate", "choose_experts", "route", "place_routes"})
       EXPECT_THAT(labels, Not(Contains(absent)));
   }
+}
+
+TEST(DecoderFusion, MixedExpertsGetTheirIdsAndANormalizedInput) {
+  for (const model::Model& model :
+       {mixed_qwen3_moe(), mixed_qwen3_moe({128}, {64, 64}), mixed_qwen3_moe({64, 64}, {128})}) {
+    const std::vector<std::string> labels = labels_for(model, 1, 1);
+    EXPECT_THAT(labels, IsSupersetOf({"choose_experts", "place_routes"}));
+    EXPECT_THAT(labels, Not(Contains(HasSubstr("residual"))));
+  }
+}
+
+TEST(DecoderFusion, OnlyALoneStackAppliesTheActivation) {
+  EXPECT_THAT(labels_for(mixed_qwen3_moe(), 1, 1), Contains("activate"));
+  EXPECT_THAT(labels_for(mixed_qwen3_moe({128}), 1, 1), Not(Contains("activate")));
 }
 
 TEST(DecoderFusion, Float16KeepsItsNormsApart) {
@@ -137,7 +173,8 @@ TEST(DecoderFusion, Float16KeepsItsNormsApart) {
 
 TEST(DecoderWarming, CoversAnyBatchAndPrompt) {
   const Target target = target_like("sm_90a");
-  for (const model::Model& model : {llama(), qwen3_moe(), gpt_oss(), qwen3_5()}) {
+  for (const model::Model& model :
+       {llama(), qwen3_moe(), mixed_qwen3_moe(), gpt_oss(), qwen3_5()}) {
     std::set<std::string> warmed;
     const std::vector<ops::Step> steps = model::outline_steps(model, std::array<int64_t, 1>{64});
     for (const KernelSource& source : kernels_of(steps, target)) warmed.insert(source.text);
@@ -165,6 +202,11 @@ TEST_P(DecoderCompiles, ForOneTokenManySequencesAndPrompts) {
         expect_all_clean(kernels_for(model, batch, tokens, target), target.device);
     }
   }
+}
+
+TEST_P(DecoderCompiles, ForMixedExperts) {
+  const Target target = target_like(GetParam());
+  expect_all_clean(kernels_for(mixed_qwen3_moe(), 1, 1, target), target.device);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import NEEDS_GPU
 
+import bitkiln
 from bitkiln._binding import decoder as _decoder
 from decoder_models import FORMATS, VOCABULARY, WIDTH, Builder
 from decoder_reference import Reference, dense_weight, exact
@@ -363,6 +364,80 @@ def test_of_equal_experts_the_first_is_chosen(build, run):
 
 def test_many_tokens_for_each_expert(build):
     check_body(build, build.mixture(experts=4), ([0, 5], [300]))
+
+
+# Experts that differ in format.
+
+ALIKE = ["int4"] * 8
+THIRDS = ["int4", "int8", "int4", "int3", "int8", "int4", "int4", "int8"]
+HALVES = ["fp8"] * 3 + ["int4"] * 4 + ["fp8"]
+TRANSFORMED = ["exl3", "int4", "act-order", "exl3", "mxfp4", "exl3", "act-order", "int4"]
+
+
+@pytest.mark.parametrize("run", RUNS)
+@each("forms", {"gate-up": (THIRDS, ALIKE), "down": (ALIKE, THIRDS), "both": (THIRDS, HALVES)})
+def test_mixed_experts(build, forms, run):
+    check_body(build, build.mixed_mixture(forms[0], down=forms[1]), run)
+
+
+@pytest.mark.parametrize("run", SHORT_RUNS)
+@each(
+    "settings",
+    {
+        "biases": {"biased": FORMATS},
+        "some-biases": {"biased": ["int8", "fp8"]},
+        "all-of-8": {"top_k": 8},
+        "only-gate": {"inner": [THIRDS, ALIKE], "down": ALIKE},
+        "only-up": {"inner": [ALIKE, THIRDS], "down": ALIKE},
+        "gate-and-up-apart": {"inner": [HALVES, THIRDS], "biased": FORMATS},
+        "transforms": {"inner": [TRANSFORMED], "down": TRANSFORMED[::-1], "biased": FORMATS},
+        # A GPU leaves so few routes unsorted for the large stack, but not for the small one.
+        "4-of-40": {"inner": [["mxfp4"] * 37 + ["int8"] * 3], "down": HALVES * 5, "top_k": 4},
+        "gpt-oss": {"alternates": True, "biased": FORMATS}
+        | {"activation": "clamped_swiglu", "alpha": 1.702, "limit": 1.25},
+    },
+)
+def test_mixed_expert_settings(build, settings, run):
+    settings = {"inner": [THIRDS], "down": HALVES} | settings
+    form = "exl3" if "exl3" in settings["down"] else None
+    check_body(build, build.mixed_mixture(*settings.pop("inner"), **settings), run, form=form)
+
+
+@pytest.mark.parametrize("run", SHORT_RUNS)
+def test_mixed_experts_beside_a_shared_one(build, run):
+    shared = {"shared": build.mlp("int4", paired=True), "shared_gate": build.matrix(WIDTH, 1)}
+    check_body(build, dataclasses.replace(build.mixed_mixture(THIRDS, down=HALVES), **shared), run)
+
+
+def test_many_tokens_for_each_of_mixed_experts(build):
+    check_body(build, build.mixed_mixture(THIRDS[:4], down=HALVES[:4]), ([0, 5], [300]))
+
+
+def test_on_a_cpu_mixed_experts_take_no_more_stages():
+    build = Builder("cpu", torch.float32)
+
+    def stages(inner, down):
+        model = build.model_of(build.mixed_mixture(inner, down=down))
+        return _decoder.Step(_decoder.Decoder(model), build.state(model)).describe()
+
+    assert stages(THIRDS, HALVES) == stages(ALIKE, ALIKE)
+
+
+def test_mixed_stacks_that_do_not_fit_are_refused():
+    build = Builder("cpu", torch.float32)
+    mixture = build.mixed_mixture(THIRDS, down=HALVES)
+    down, narrow = mixture.experts.output, build.matrix(256, WIDTH, "int4", experts=4)
+    for change, message in [
+        ({"stacks": down.stacks[:1]}, "has 4 experts, but the router has 8"),
+        ({"stacks": (down.stacks[0], narrow)}, r"stacks\[1\] is \[256, 256\], but must be"),
+        ({"stacks": (build.matrix(128, WIDTH, "int4"),)}, "must be a stack of experts"),
+        ({"places": down.places[:1]}, r"places is .*\[1, 9\], but must be .*\[2, 9\]"),
+        ({"places": down.places.where(down.places != 3, 4)}, "has a place in none of its 2 stacks"),
+    ]:
+        experts = dataclasses.replace(mixture.experts, output=dataclasses.replace(down, **change))
+        model = build.model_of(dataclasses.replace(mixture, experts=experts))
+        with pytest.raises(bitkiln.Error, match=message):
+            _decoder.Step(_decoder.Decoder(model), build.state(model)).run()
 
 
 # Whole models.

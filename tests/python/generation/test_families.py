@@ -24,6 +24,7 @@ from generating import (
     ordinary,
     padded,
 )
+from layers import exl3
 from models import placement, read_tensors, rewrite, write_pair
 
 SIZES = {
@@ -179,6 +180,75 @@ def test_a_recurrent_state_stops_at_the_end_token(tmp_path, device, case, way):
     inputs |= {"eos_token_id": int(text[0, 9]), "logits_processor": following(text)}
     ours, theirs = generate(model, way, **inputs), ordinary(model, **inputs)
     assert_continues(model, way, ours, theirs, inputs["attention_mask"])
+
+
+# Each case has its bits by pattern, and the number of stacks of each projection.
+MIXED_EXPERTS = {
+    "gate and up": ("qwen3_moe", {r"experts\.[13]\.(gate|up)": 8}, [2, 1]),
+    "down": ("qwen3_moe", {r"experts\.0\.down": 3}, [1, 2]),
+    "both, and a shared expert": (
+        "qwen3_5_moe",
+        {r"experts\.1\.(gate|up)": 8, r"experts\.2\.(gate|up)": 3, r"experts\.[01]\.down": 2},
+        [3, 2],
+    ),
+    "one gate": ("qwen3_moe, normalized", {r"experts\.2\.gate": 8}, [2, 1, 1]),
+    "every up": ("qwen3_moe, normalized", {r"experts\.\d\.up": 8}, [1, 1, 1]),
+    "gates and ups": ("qwen3_moe", {r"experts\.(0\.gate|[01]\.up|3\.down)": 8}, [2, 2, 2]),
+}
+
+
+def stack_counts(model):
+    projections = model.model.layers[-1].mlp.experts.stacks.values()
+    return [len(getattr(each, "stacks", [each])) for each in projections]
+
+
+def with_mixed_experts(directory, case, device, **keywords):
+    family, bits, counts = MIXED_EXPERTS[case]
+    quantize = {"overrides": {pattern: {"bits": count} for pattern, count in bits.items()}}
+    model = text_model(directory, *CASES[family], device, quantize=quantize, **keywords)
+    assert stack_counts(model) == counts
+    return model
+
+
+@pytest.mark.parametrize("case", MIXED_EXPERTS)
+def test_mixed_experts(tmp_path, device, case):
+    model = with_mixed_experts(tmp_path, case, device)
+    check(model, NATIVE)
+    assert_as_transformers(model, NATIVE, **padded(device, (1,)))
+
+
+def test_mixed_experts_of_exl3(tmp_path, device):
+    def make(name, k, n):
+        return exl3(k, n, 2 + sum(name.encode()) % 3)
+
+    quantized, _ = write_pair(tmp_path, "qwen3_moe", make, num_key_value_heads=4)
+    model = bitkiln.from_pretrained(quantized, **placement(device))
+    assert stack_counts(model) == [3, 3, 3]
+    check(model, NATIVE)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "counts"), [(r"experts\.1\.", [2, 2]), (r"experts\.1\.(gate|down)", [2, 1, 2])]
+)
+def test_mixed_experts_with_biases(tmp_path, device, pattern, counts):
+    config = transformers.AutoConfig.for_model("gpt_oss", **SIZES, num_local_experts=6)
+    model = load(tmp_path, config, device, quantize={"overrides": {pattern: {"bits": 8}}})
+    assert stack_counts(model) == counts
+    for stack in model.modules():
+        if isinstance(stack, bitkiln.Experts):
+            stack.bias.data.normal_(0, 0.3)
+    check(model, NATIVE)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_mixed_experts_that_the_decoder_cannot_serve_take_the_next_way(tmp_path, device):
+    model = with_mixed_experts(tmp_path, "down", device, batch_invariant=True)
+    check(model, GRAPH)
+    assert "the layers are batch invariant" in bitkiln.explain(model)
+    model = with_mixed_experts(tmp_path, "down", device)
+    model.model.layers[1].mlp.experts.down.stacks[1].register_forward_hook(lambda *_: None)
+    generate(model, ORDINARY, **padded(device), max_new_tokens=2)
+    assert "experts.down.stacks.1 has a hook" in bitkiln.explain(model)
 
 
 def test_gpt_oss(tmp_path, device):

@@ -27,7 +27,7 @@ def test_experts_of_one_layer_may_differ_in_format(tmp_path, kind, device):
     quantized, dense = write_pair(tmp_path, "qwen3_moe", *MIXTURES[kind], num_key_value_heads=4)
     model, twin = bitkiln.from_pretrained(quantized, **placement(device)), load_dense(dense, device)
     assert model.model.layers[0].mlp.experts.down.members == [[0, 2], [1], [3]]
-    assert "mlp.experts.inner.0 has experts of 3 formats" in bitkiln.explain(model)
+    assert bitkiln.explain(model).startswith("generate() uses the native decoder.")
     assert_same_logits(model, twin)
     assert_same_logits(pickle.loads(pickle.dumps(model)), twin)
     settings = {"inputs": PROMPT.to(device), "max_new_tokens": 4, "do_sample": False}

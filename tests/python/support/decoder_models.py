@@ -76,6 +76,19 @@ class Builder:
         packed = stack if experts else stack[0, : layer_type.nbytes]
         return decoder.Matrix(packed.to(self.device), layer_type.id, biases)
 
+    def stacks(self, inputs, outputs, forms, *, biased=(), **options):
+        """`forms` has each expert's format. Those of the `biased` formats have a bias."""
+        members = {form: [i for i, own in enumerate(forms) if own == form] for form in forms}
+        stacks = tuple(
+            self.matrix(inputs, outputs, form, bias=form in biased, experts=len(own), **options)
+            for form, own in members.items()
+        )
+        places = torch.full((len(stacks), len(forms) + 1), -1)
+        for row, own in zip(places, members.values(), strict=True):
+            row[own] = torch.randperm(len(own))
+        mixed = decoder.MixedStacks(stacks, places.to(self.device))
+        return mixed if len(stacks) > 1 else stacks[0]
+
     def projections(self, widths, joins, form, **options):
         """`joins` says how many of the parts each matrix gives."""
         parts = iter(widths)
@@ -120,6 +133,16 @@ class Builder:
         router = self.matrix(WIDTH, experts, bias=bias)
         stacks = self.mlp(form, width=128, bias=bias, experts=experts, **mlp)
         return decoder.Mixture(router, top_k, renormalizes, stacks)
+
+    def mixed_mixture(self, *inner, down, top_k=2, biased=(), **fields):
+        """`down` has each expert's format, as `inner` has for gate and up, together or apart."""
+        paired = len(inner) == 1 and not fields.get("alternates")
+        inputs = tuple(
+            self.stacks(WIDTH, 256 // len(inner), forms, biased=biased, gate_and_up=paired)
+            for forms in inner
+        )
+        experts = decoder.Mlp(inputs, self.stacks(128, WIDTH, down, biased=biased), **fields)
+        return decoder.Mixture(self.matrix(WIDTH, len(down)), top_k, True, experts)
 
     def branch(self, body, **fields):
         return decoder.Branch(self.norm(), body, **fields)

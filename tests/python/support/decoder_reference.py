@@ -50,6 +50,9 @@ def dense_weight(matrix, expert=None):
 
 
 def multiply(matrix, x, expert=None):
+    if isinstance(matrix, decoder.MixedStacks):
+        place, stack = matrix.places[:, expert].max(0)
+        return multiply(matrix.stacks[stack], x, int(place))
     y = x @ dense_weight(matrix, expert).T
     if matrix.bias is None:
         return y

@@ -1,11 +1,13 @@
 """The layers that loading a model would make, without loading it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from bitkiln._binding.layer_type import LayerType
@@ -17,13 +19,20 @@ from bitkiln._nn.embedding import Embedding
 from bitkiln._nn.experts import Experts
 from bitkiln._nn.fusion import empty_group
 from bitkiln._nn.linear import Linear
+from bitkiln._nn.mixed_experts import MixedExperts
 from bitkiln.integrations.transformers._classes import model_class
 from bitkiln.integrations.transformers._entry import read_config
 from bitkiln.integrations.transformers._modules import PackedExperts
 from bitkiln.integrations.transformers._plan import make_plan
 from bitkiln.integrations.transformers._quantizer import plan_units
 from bitkiln.integrations.transformers._request import Request
-from bitkiln.integrations.transformers._units import EmbeddingUnit, ExpertsUnit, LinearUnit, Unit
+from bitkiln.integrations.transformers._units import (
+    EmbeddingUnit,
+    ExpertsUnit,
+    LinearUnit,
+    StackOutline,
+    Unit,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +74,17 @@ def model_outlines(
     is_wanted = models is not None and request.ranks == 1
     for rank in range(request.ranks):
         for unit in plan_units(model, plan, dataclasses.replace(request, rank=rank)):
+            if isinstance(unit, ExpertsUnit):
+                projections = unit.stack_outlines(checkpoint, request.options)
+                for stack in itertools.chain(*projections.values()):
+                    yield stack.weight, Use(stack.options, is_expert=True)
+                if is_wanted:
+                    original = model.get_submodule(unit.name)
+                    model.set_submodule(unit.name, _meta_experts(original, projections))
+                continue
             outlines = unit.outlines(checkpoint, request.options)
             for weight, options in outlines:
-                yield weight, Use(options, isinstance(unit, ExpertsUnit))
+                yield weight, Use(options)
             if not is_wanted:
                 continue
             if isinstance(unit, EmbeddingUnit):
@@ -107,19 +124,26 @@ def _meta_modules(model: Any, unit: Unit, outlines: list[tuple[Weight, Options]]
         parts = empty_group(shapes, options, torch.bfloat16).parts
         _hold_outline(parts[0], whole, options)
         return dict(zip(originals, parts, strict=True))
+    return {n: _meta_layer(Linear, n, *each) for n, each in zip(originals, outlines, strict=True)}
 
-    def packed(kind: Any, name: str, outline: tuple[Weight, Options], *experts: int) -> Any:
-        module = kind.__new__(kind)
-        module._start(outline[1], name, torch.bfloat16)
-        _hold_outline(module, *outline, *experts)
-        return module
 
-    if not isinstance(unit, ExpertsUnit):
-        return {n: packed(Linear, n, each) for n, each in zip(originals, outlines, strict=True)}
-    # PackedExperts reads what a stack holds from its name.
-    inner = unit._inner_roles if len(outlines) > 2 else ["+".join(unit._inner_roles)]
-    pairs = zip([*inner, "down_proj"], outlines, strict=True)
-    stacks = [packed(Experts, f"{unit.name}.{roles}", each, unit._count) for roles, each in pairs]
-    for stack in stacks:
-        stack._count = unit._count
-    return {unit.name: PackedExperts(originals[unit.name], stacks[:-1], stacks[-1])}
+def _meta_layer(kind: Any, name: str, weight: Weight, options: Options, *experts: int) -> Any:
+    module = kind.__new__(kind)
+    module._start(options, name, torch.bfloat16)
+    _hold_outline(module, weight, options, *experts)
+    return module
+
+
+def _meta_experts(original: nn.Module, projections: dict[str, list[StackOutline]]) -> PackedExperts:
+    def stack(name: str, outline: StackOutline) -> Any:
+        experts = _meta_layer(Experts, name, outline.weight, outline.options, len(outline.members))
+        experts._count = len(outline.members)
+        return experts
+
+    def projection(name: str, outlines: list[StackOutline]) -> Any:
+        stacks = [stack(name, outline) for outline in outlines]
+        members = [outline.members for outline in outlines]
+        return stacks[0] if len(stacks) == 1 else MixedExperts(stacks, members)
+
+    *inner, down = itertools.starmap(projection, projections.items())
+    return PackedExperts(original, inner, down).eval()

@@ -123,6 +123,21 @@ class EmbeddingUnit(Unit):
         return [] if self.head is None else LinearUnit([self.head]).outlines(checkpoint, options)
 
 
+@dataclasses.dataclass(frozen=True)
+class StackOutline:
+    weight: Weight  # of the stack's layout
+    options: Options
+    members: list[int]  # the numbers of its experts
+
+
+def _by_layout(weights: Iterable[Weight], device_type: str, options: Options) -> list[StackOutline]:
+    stacks: dict[int, StackOutline] = {}
+    for index, weight in enumerate(weights):
+        layout = LayerType.of(weight, device_type, options).id
+        stacks.setdefault(layout, StackOutline(weight, options, [])).members.append(index)
+    return list(stacks.values())
+
+
 class ExpertsUnit(Unit):
     def __init__(self, name: str, original: Any, sources: list[Source]) -> None:
         self.name, self.sources, self._original = name, sources, original
@@ -153,7 +168,7 @@ class ExpertsUnit(Unit):
 
         def stack(roles: tuple[str, ...]) -> Stack:
             everyone = range(self._count)
-            name, own = f"{self.name}.{'+'.join(roles)}", self._options(options, roles)
+            name, own = self._stack_name(roles), self._options(options, roles)
 
             def weights(numbers: Iterable[int], without_codes: bool = False) -> Iterator[Weight]:
                 for index in numbers:
@@ -171,10 +186,8 @@ class ExpertsUnit(Unit):
             with contextlib.suppress(Error):  # experts of one format may differ in layout by chance
                 widest = functools.reduce(generalized, weights(everyone, without_codes=True))
                 return packed(generalized(weight, widest) for weight in weights(everyone))
-            by_type = collections.defaultdict(list)
-            for index, outline in enumerate(weights(everyone, without_codes=True)):
-                by_type[LayerType.of(outline, device.type, own).id].append(index)
-            members = list(by_type.values())
+            outlines = _by_layout(weights(everyone, without_codes=True), device.type, own)
+            members = [outline.members for outline in outlines]
             return MixedExperts([packed(weights(each), len(each)) for each in members], members)
 
         *inner, down = map(stack, self._roles_by_stack(checkpoint))
@@ -182,10 +195,43 @@ class ExpertsUnit(Unit):
         return [kind(self._original, inner, down)]
 
     def outlines(self, checkpoint: Checkpoint, options: Options) -> list[tuple[Weight, Options]]:
-        return [
-            (Weight.concat(self._parts(checkpoint, 0, roles, True)), self._options(options, roles))
+        projections = self.stack_outlines(checkpoint, options).values()
+        return [(stack.weight, stack.options) for stacks in projections for stack in stacks]
+
+    def stack_outlines(
+        self, checkpoint: Checkpoint, options: Options
+    ) -> dict[str, list[StackOutline]]:
+        """What build() would pack for a GPU: each projection's name, and its stacks."""
+        return {
+            self._stack_name(roles): self._outline(checkpoint, self._options(options, roles), roles)
             for roles in self._roles_by_stack(checkpoint)
-        ]
+        }
+
+    def _outline(
+        self, checkpoint: Checkpoint, options: Options, roles: tuple[str, ...]
+    ) -> list[StackOutline]:
+        everyone = range(self._count)
+
+        def weights() -> Iterator[Weight]:
+            return (Weight.concat(self._parts(checkpoint, i, roles, True)) for i in everyone)
+
+        if self._is_rounded_alike(roles):  # reading the others would round them all
+            return [StackOutline(next(weights()), options, list(everyone))]
+        stacks = _by_layout(weights(), "cuda", options)
+        if len(stacks) > 1:
+            with contextlib.suppress(Error):
+                widest = functools.reduce(generalized, weights())
+                alike = _by_layout((generalized(w, widest) for w in weights()), "cuda", options)
+                return alike if len(alike) == 1 else stacks
+        return stacks
+
+    def _stack_name(self, roles: tuple[str, ...]) -> str:
+        """PackedExperts reads what a stack holds from it."""
+        return f"{self.name}.{'+'.join(roles)}"
+
+    def _is_rounded_alike(self, roles: tuple[str, ...]) -> bool:
+        schemes = {s.rounding for s in self.sources if s.name.endswith(roles)}
+        return len(schemes) == 1 and None not in schemes
 
     def _options(self, options: Options, roles: tuple[str, ...]) -> Options:
         alternates = roles == ("gate_up_proj",) and not self._kind.is_concatenated
@@ -200,11 +246,9 @@ class ExpertsUnit(Unit):
     def _roles_by_stack(self, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
         """Gate and up share a stack, if they can be concatenated in every expert."""
         roles = self._inner_roles
-        schemes = {s.rounding for s in self.sources if s.name.endswith(roles)}
-        is_rounded = len(schemes) == 1 and None not in schemes
         pairs = (self._parts(checkpoint, index, roles, True) for index in range(self._count))
         can_be_joined = (len(Weight.fused_if_possible(pair)) == 1 for pair in pairs)
-        if len(roles) == 1 or is_rounded or all(can_be_joined):
+        if len(roles) == 1 or self._is_rounded_alike(roles) or all(can_be_joined):
             return [roles, ("down_proj",)]
         return [(role,) for role in (*roles, "down_proj")]
 

@@ -210,7 +210,7 @@ struct RoutedTiles {
   const SortedRoute* sorted;
   unsigned short* final_y;  // for the routes without an expert
   i64 expert_stride;
-  int outputs;
+  int outputs;         // of a row of final_y, or 0 to leave it alone
   int first_route;     // counted from the first of x's first row
   int routes_per_row;  // or 0 if the rows of x are sorted already
   bool settled;        // the routes may be read before the previous kernel ends

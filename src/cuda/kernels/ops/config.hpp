@@ -91,6 +91,17 @@ struct ChooseArguments {
   bool overlaps;
 };
 
+constexpr int kPlaceThreads = 128;
+
+struct PlaceArguments {
+  const int* ids;     // [routes]
+  const i64* places;  // [stacks, places_stride]
+  int* stack_ids;     // [stacks, routes]
+  int routes;
+  int places_stride;
+  bool overlaps;
+};
+
 // What an attention kernel is compiled for.
 struct HeadShape {
   int head_dim;

@@ -141,11 +141,15 @@ class _Reader:
             return self._packed(layer, layer.bias)
         if type(layer) is FusedPart:
             raise self._refusal(layer, "is apart from the layers that it was fused with")
-        if type(layer) is MixedExperts:
-            raise self._refusal(layer, f"has experts of {len(layer.stacks)} formats")
         if type(layer) is not nn.Linear:
             raise self._wrong_class(layer)
         return self._dense(layer)
+
+    def _stacks(self, layer: Any) -> native.Matrix | native.MixedStacks:
+        if type(layer) is not MixedExperts:
+            return self.matrix(layer)
+        stacks = tuple(map(self.matrix, layer.stacks))
+        return native.MixedStacks(stacks, self._borrow(layer, layer.places))
 
     def _side_by_side(self, block: nn.Module, *names: str) -> tuple[native.Matrix, ...]:
         layers = [block.get_submodule(name) for name in names]
@@ -284,7 +288,7 @@ class _Reader:
         if type(module) is not PackedExperts:
             raise self._refusal(module, "is not a stack of quantized experts")
         original = module.activation
-        inputs, output = tuple(map(self.matrix, module.inner)), self.matrix(module.down)
+        inputs, output = tuple(map(self._stacks, module.inner)), self._stacks(module.down)
         if type(original).__module__ != self._source or "_apply_gate" in vars(original):
             raise self._refusal(module, "has an activation that is not its family's")
         if not self._family.clamped_experts:
