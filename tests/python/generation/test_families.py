@@ -156,6 +156,15 @@ def check(model, way):
     assert_continues(model, way, ours, theirs, inputs["attention_mask"])
 
 
+@pytest.mark.parametrize(
+    ("case", "length", "way"),
+    [("llama", 30, NATIVE), ("longrope", 12, NATIVE), ("longrope", 30, ORDINARY)],
+)
+def test_a_prompt_in_chunks_gets_the_angles_of_its_chunks(tmp_path, device, case, length, way):
+    model = text_model(tmp_path, *CASES[case], device)
+    assert_as_transformers(model, way, **padded(device, (length, 5)), prefill_chunk_size=7)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_family(tmp_path, device, case):
     eager = {"attn_implementation": "eager"} if case == "gemma2" else {}

@@ -61,6 +61,9 @@ class NativeEngine(Engine):
         self._mixers: list[Any] = [block.mixer.body for block in description.model.blocks]
         self._starts = _padding_lengths(request).to(self.device)
         self._positions = request.positions.to(self.device)
+        chunk = request.config.prefill_chunk_size or self.length
+        if chunk < self.length and self._rotary.depends_on_length(request.positions):
+            raise Unserved("prefill_chunk_size changes this model's rotary angles")
         self._prompt_is_native = not request.other_inputs and self._knows_every_token()
         self._first_to_run, self._recomputes_at = request.cached, self._recomputation()
         if self._recomputes_at is not None and self._recomputes_at <= self.length:

@@ -42,6 +42,11 @@ class Rotary:
         names = ("_".join((*arguments, "inv_freq")) for arguments in self._arguments)
         return [2 * len(getattr(self._module, name)) for name in names]
 
+    def depends_on_length(self, positions: torch.Tensor) -> bool:
+        """Whether the first of these would get other angles without the rest."""
+        limits = self._switches_after + self._drifts_after
+        return bool(limits) and int(positions.max()) >= min(limits)
+
     def rows(self, positions: torch.Tensor) -> list[torch.Tensor]:
         """[..., batch, count] -> for each table, float32 [batch, count, width]."""
         if self._family.rotary_axes == 3:
