@@ -96,7 +96,7 @@ class WidenedCodes {
   alignas(64) std::array<std::byte, two_bit_bytes(int64_t{kSpans} * kSpan)> bytes_;
 };
 
-constexpr int kWidenedRowSpans = 4;
+constexpr int kWidenedRowSpans = 2;
 
 // Calls one method's kernels. A call can take under 100 ns, so all that it can is worked out once.
 class SpanMultiplier {
@@ -310,6 +310,7 @@ void add_row_product(const Batch& batch, const Plan::Operands& operands, int64_t
       .block_shift = block_shift(span.unit)};
   WidenedCodes<kWidenedRowSpans> widened;
   kernel.multiply_row({widened.of(batch.layer, matrix, panel, first, end),
+                       matrix + layout.codes_at(panel, span.first_byte),
                        static_cast<int>(last.first_slot + last.slots - span.first_slot), span.unit,
                        operands.parts, batch.layer.streams_into_l2, tables,
                        batch.layer.kernels.rows->widen_units, batch.cells(operands, first, 0),

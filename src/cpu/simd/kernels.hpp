@@ -112,6 +112,7 @@ using WidenUnits = void (*)(const SpanTables& tables, int first, int count, floa
 // tables as they are stored, and adds the products of all the row's parts to the same sums.
 struct RowProduct {
   const std::byte* codes;
+  const std::byte* packed_codes;  // what is prefetched from: the same, unless they were condensed
   int slots;
   int unit;
   int parts;  // 1 or kLimbs
@@ -184,7 +185,7 @@ struct Finish {
 struct RowKernels {
   WidenUnits widen_units;
   void (*add_offsets)(const OffsetProduct& product);
-  // Turns a span of a panel's condensed codes into 2-bit integers, and prefetches later ones.
+  // Turns a span of a panel's condensed codes into 2-bit integers.
   void (*widen_codes)(Element element, int slots, const std::byte* condensed, std::byte* plain);
 
   // Between fp32 and kF16, kBF16 or kF32.

@@ -37,8 +37,10 @@ template <class Codes, int kLargest, int kRows, int kStep, bool kLongUnits>
   constexpr bool kWidensOnce = Sums::kQuadsPerWidening >= kLimbCells;
   const size_t unit = kLongUnits ? product.unit : kStep;
   const bool into_l2 = product.streams_into_l2;
-  const std::byte* codes = product.codes + block.first_slot / kStep * kStepBytes;
-  const std::byte* ahead = codes + (into_l2 ? kPrefetchDistance : kPrefetchDistance / 2);
+  const size_t first_byte = block.first_slot / kStep * kStepBytes;
+  const std::byte* codes = product.codes + first_byte;
+  const std::byte* ahead =
+      product.packed_codes + first_byte + (into_l2 ? kPrefetchDistance : kPrefetchDistance / 2);
   const uint32_t* x = product.x + block.first_slot / 4 * kParts;
   const UnitTerms* terms = product.terms + block.first_slot / kSpan * kParts * kSpanUnits;
   const float* scales = block.scales;

@@ -189,11 +189,9 @@ void add_offsets(const OffsetProduct& shared) {
 
 template <class Lines>
 void widen_lines_of(int slots, const std::byte* condensed, std::byte* plain) {
-  constexpr ptrdiff_t kAhead = 4096;
   constexpr ptrdiff_t kLine = kCacheLine;
   int left = slots * kPanel / 4 / kCacheLine;
   for (; left >= Lines::kPlain; left -= Lines::kPlain) {
-    prefetch_lines<Lines::kCondensed * kCacheLine>(condensed + kAhead, false);
     BITKILN_UNROLL
     for (size_t at = 0; at < kLine; at += sizeof(U32)) {
       U32 read[Lines::kCondensed];
@@ -207,10 +205,8 @@ void widen_lines_of(int slots, const std::byte* condensed, std::byte* plain) {
     condensed += Lines::kCondensed * kLine;
     plain += Lines::kPlain * kLine;
   }
-  for (ptrdiff_t at = 0; at < left * kLine; at += sizeof(U32)) {
-    prefetch(condensed + kAhead + at);
+  for (ptrdiff_t at = 0; at < left * kLine; at += sizeof(U32))
     store(plain + at, load<U32>(condensed + at));
-  }
 }
 
 void widen_codes(Element element, int slots, const std::byte* condensed, std::byte* plain) {
