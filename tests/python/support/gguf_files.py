@@ -215,6 +215,7 @@ def wide_model(family, **settings):
 def write_mixed_pair(root, family, **settings):
     """A file whose matrices take these types in turn, and its dense twin."""
     types = ("Q6_K", "IQ3_S", "IQ2_XS", "Q5_K", "IQ1_S", "Q4_K", "IQ1_M", "Q1_0", "IQ3_XXS")
+    types += ("TQ1_0",)
     kinds, stored = itertools.cycle(types), {}
 
     def quantized(name, array):
