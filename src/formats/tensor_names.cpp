@@ -47,6 +47,8 @@ bool may_stay_unused(std::string_view name, const ModelFacts& model) {
       // Tables and masks that a model works out for itself.
       R"(|(.*\.)?(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask)$)"
       R"(|.*\.h\.\d+\.attn\.(attention\.)?bias$)"
+      // A count that only the training of a batch norm reads.
+      R"(|.*\.num_batches_tracked$)"
       // The heads of BERT's pretraining, which its checkpoints keep.
       R"(|(.*\.)?(pooler|seq_relationship|sop_classifier)\.)");
   return is_activation_scale(split_last(name).second) || harmless.matches(name) ||

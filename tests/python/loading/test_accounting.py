@@ -65,6 +65,7 @@ def test_harmless_tensors_may_stay(tmp_path):
     quantized, twin = write_pair(tmp_path)
     names = [f"{UP}.input_scale", f"{LAYER}.self_attn.k_scale", f"{LAYER}.self_attn.v_proj.v_scale"]
     names += [f"{LAYER}.self_attn.rotary_emb.inv_freq", "mtp.fc.weight", "model.layers.2.eh.weight"]
+    names += [f"{LAYER}.input_layernorm.num_batches_tracked"]
     with_tensors(quantized, dict.fromkeys(names, torch.ones(1)), num_nextn_predict_layers=1)
     assert_same_logits(bitkiln.from_pretrained(quantized), load_dense(twin))
     assert main(["inspect", str(quantized)]) == 0
@@ -236,3 +237,74 @@ def test_a_layer_of_remote_code_keeps_its_own_forward(tmp_path, monkeypatch):
         model = bitkiln.from_pretrained(quantized, trust_remote_code=True)
     assert type(model.get_submodule(UP)).__name__ == "GainedLinear"
     assert_same_logits(model, load_dense(twin))
+
+
+ENCODER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 40,
+}
+IDS = {"input_ids": torch.tensor([[5, 9, 7]])}
+
+
+def speech_model():
+    convolutions = {"conv_dim": [32], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(**ENCODER, **convolutions)
+    return transformers.Wav2Vec2ForCTC(config), {"input_values": torch.randn(1, 200)}
+
+
+def image_to_text_model():
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.ViTConfig(**ENCODER, image_size=16), transformers.BertConfig(**ENCODER)
+    )
+    inputs = {"pixel_values": torch.randn(1, 3, 16, 16), "decoder_input_ids": IDS["input_ids"]}
+    return transformers.VisionEncoderDecoderModel(config), inputs
+
+
+def save_without(directory, model, left_out):
+    model.save_pretrained(directory)
+    tensors = read_tensors(directory)
+    kept = {key: value for key, value in tensors.items() if left_out not in key}
+    assert len(kept) < len(tensors)
+    rewrite(directory, kept)
+
+
+def assert_loads_as(directory, dense, inputs):
+    loaded = bitkiln.from_pretrained(directory, quantize={"group_size": 32})
+    assert type(loaded) is type(dense)
+    expected = bitkiln.quantize(dense.eval(), group_size=32)
+    torch.testing.assert_close(loaded(**inputs)[0], expected(**inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "left_out"), [(speech_model, "masked_spec_embed"), (image_to_text_model, "pooler")]
+)
+def test_a_weight_that_inference_does_not_read_may_be_missing(tmp_path, make, left_out):
+    model, inputs = make()
+    save_without(tmp_path, model, left_out)
+    assert_loads_as(tmp_path, model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "left_out"), [("BertForSequenceClassification", "pooler"), ("BertForMaskedLM", "cls.")]
+)
+def test_a_weight_that_the_head_reads_may_not(tmp_path, kind, left_out):
+    save_without(
+        tmp_path, getattr(transformers, kind)(transformers.BertConfig(**ENCODER)), left_out
+    )
+    with pytest.raises(bitkiln.FormatError, match=f"has no weight.*{left_out}"):
+        bitkiln.from_pretrained(tmp_path, quantize={"group_size": 32})
+
+
+@pytest.mark.parametrize("family", ["MPNet", "Roberta"])
+def test_an_embedder_that_names_a_masked_lm_loads_as_its_encoder(tmp_path, family):
+    config = getattr(transformers, f"{family}Config")(**ENCODER)
+    encoder = transformers.AutoModel.from_config(config)
+    dense, quantized = tmp_path / "dense", tmp_path / "quantized"
+    encoder.save_pretrained(dense)
+    rewrite(dense, architectures=[f"{family}ForMaskedLM"])
+    assert_loads_as(dense, encoder, IDS)
+    assert main(["quantize", str(dense), str(quantized), "--group-size", "32"]) == 0
+    torch.testing.assert_close(bitkiln.from_pretrained(quantized)(**IDS)[0], encoder(**IDS)[0])

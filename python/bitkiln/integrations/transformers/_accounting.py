@@ -13,6 +13,9 @@ from bitkiln._checkpoint import Checkpoint
 from bitkiln._errors import FormatError
 from bitkiln.integrations.transformers._routes import Entry, Route
 
+# A model works out the first two itself. The last stands in for masked speech, in training alone.
+_NOT_NEEDED = ("inv_freq", "masked_bias", "masked_spec_embed")
+
 
 def _and_more(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
@@ -92,6 +95,13 @@ def check_unused(model: Any, checkpoint: Checkpoint, strays: list[Route]) -> lis
     return sorted(set(unused))
 
 
+def _is_spare_pooler(model: Any, key: str) -> bool:
+    """Encoders often lack one. Only a head reads it: a decoder attends to the hidden states."""
+    if key.startswith("encoder.pooler."):
+        return type(model).__name__.endswith("EncoderDecoderModel")
+    return key.startswith("pooler.") and model is model.base_model
+
+
 def check_missing(model: Any, checkpoint: Checkpoint, missing: Iterable[str]) -> None:
     """A new head for another task is Transformers' to initialise, and to report."""
     head = model.get_output_embeddings()
@@ -107,8 +117,8 @@ def check_missing(model: Any, checkpoint: Checkpoint, missing: Iterable[str]) ->
         key
         for key in missing
         if id(model.get_parameter_or_buffer(key)) in essential
-        and not key.endswith(("inv_freq", "masked_bias"))
-        and not (key.startswith("pooler.") and model is model.base_model)  # encoders often lack it
+        and not key.endswith(_NOT_NEEDED)
+        and not _is_spare_pooler(model, key)
     ]
     if absent:
         raise FormatError(

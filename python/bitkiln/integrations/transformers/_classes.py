@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 import transformers
 
 # For a checkpoint whose class Transformers has under another name. The first that fits is taken.
@@ -50,3 +53,20 @@ def model_class(config: Any, trust_remote_code: bool | None = None, task: str = 
             return named[0]
     names = [name for _, name in _AUTO_CLASSES if name in remote] + remote
     return getattr(transformers, names[0] if names else "AutoModelForCausalLM")
+
+
+def without_absent_head(chosen: Any, config: Any, stored: Callable[[], Iterable[str]]) -> Any:
+    """Sentence embedders often name the masked LM that they came from, but store its encoder alone.
+
+    `stored` gives the names of the tensors, if they can be had.
+    """
+    encoders = transformers.AutoModel._model_mapping
+    if not chosen.__name__.endswith("ForMaskedLM") or type(config) not in encoders:
+        return chosen
+    parts = {name.partition(".")[0] for name in stored()}
+    if not parts or chosen.base_model_prefix in parts:
+        return chosen
+    with torch.device("meta"):
+        encoder = transformers.AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False)
+    known = {name.partition(".")[0] for name in encoder.state_dict()}
+    return type(encoder) if parts <= known else chosen

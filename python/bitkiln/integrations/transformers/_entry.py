@@ -18,7 +18,7 @@ from bitkiln._errors import Error, FormatError
 from bitkiln._gguf import open_gguf
 from bitkiln._layout import Options
 from bitkiln.integrations.transformers import _adapter_files, _model_files
-from bitkiln.integrations.transformers._classes import model_class
+from bitkiln.integrations.transformers._classes import model_class, without_absent_head
 from bitkiln.integrations.transformers._parallel import join_ranks
 from bitkiln.integrations.transformers._quantizer import RequestConfig, uses_gpu
 from bitkiln.integrations.transformers._request import Request, Rounding
@@ -101,6 +101,9 @@ def _load(name: str, ours: RequestConfig, keywords: dict[str, Any]) -> Any:
     for file in config_files():  # Transformers does not download these
         _model_files.find_file(name, file, hub)
     hide_stored_config(config)
+    chosen = without_absent_head(
+        chosen, config, lambda: _model_files.names_in_single_file(name, keywords)
+    )
     if keywords.get("variant") is None:
         unusual = _model_files.unusual_weights_file(Path(name, hub.get("subfolder", "")))
         if unusual is not None:

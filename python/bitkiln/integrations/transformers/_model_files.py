@@ -62,6 +62,13 @@ def unusual_weights_file(directory: Path) -> str | None:
     return names[0] if len(names) == 1 and not names[0].startswith(("model", "adapter")) else None
 
 
+def names_in_single_file(name: str, keywords: Mapping[str, Any]) -> list[str]:
+    """The model's tensors, if it has them all in the usual file."""
+    hub = hub_keywords(keywords)
+    file = None if keywords.get("variant") else find_file(name, "model.safetensors", hub)
+    return [] if file is None else open_weights([file], None)._tensor_names()
+
+
 @contextlib.contextmanager
 def readable(name: str, hub: Mapping[str, Any]) -> Iterator[tuple[Path, Path] | None]:
     """The model's directory, and one to give Transformers in its place; None if it can read it."""
