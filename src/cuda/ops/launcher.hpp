@@ -14,7 +14,10 @@ namespace bitkiln::cuda {
 
 // Memory whose size a dry run finds out.
 struct Scratch {
-  std::byte* start = nullptr;
+  // A dry run works out addresses that it never reads, and C++ forbids an offset from null.
+  alignas(256) static inline std::byte placeholder;
+
+  std::byte* start = &placeholder;
   int64_t bytes = 0;
 
   template <class T>

@@ -23,8 +23,7 @@ void launch(Launcher& launcher, const ops::MultiplyMixed& op) {
     const ops::Multiply multiply{stacks[i], op.x, op.y, op.rows, op.ids, op.routes_per_row};
     Routing routing;
     Call call = multiply.call(launcher.step.dtype, routing);
-    // A dry run has no scratch memory yet.
-    routing.ids = stack_ids != nullptr ? stack_ids + i * op.rows : nullptr;
+    routing.ids = stack_ids + i * op.rows;
     const LaunchSequence& sequence =
         launch_sequence_of(*stacks[i].backend, call.dtype, launcher.target);
     call.workspace = launcher.scratch.within_op.take<std::byte>(sequence.workspace_bytes(call));
