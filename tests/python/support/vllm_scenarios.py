@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import vllm_models as models
-from models import load_dense, read_tensors, rewrite
+from models import load_dense, read_tensors, rewrite, write_pair
+from other_writers import bitsandbytes, write_mlx
 from vllm_support import SETTINGS
 
 # The second is longer than the 32 rows up to which activations stay exact.
@@ -172,6 +173,23 @@ def stacked_fp8(run):
     run.expect("loaded", twin)
 
 
+def load_once(run, model, twin):
+    run.start(model)
+    run.expect("loaded", twin)
+
+
+def gguf_file(run):
+    load_once(run, *models.write_gguf(run.directory, "qwen3_moe", **TWO_BLOCKS))
+
+
+def mlx_with_a_tied_head(run):
+    load_once(run, *write_mlx(run.directory, "llama"))
+
+
+def nf4(run):
+    load_once(run, *write_pair(run.directory, "qwen2", lambda _, k, n: bitsandbytes(k, n)))
+
+
 def fp8_cache(run):
     """The values are far past FP8's range, so the result is right only with their scale."""
     model, twin = models.write(run.directory, "llama", "modelopt")
@@ -247,6 +265,9 @@ ANYWHERE = [
     dummies_from_a_config,
     int8_activations,
     stacked_fp8,
+    gguf_file,
+    mlx_with_a_tied_head,
+    nf4,
 ]
 ONLY_ON_A_GPU = [fused_mlp, latent_attention, fp8_cache, adapters, stacked_adapters]
 
