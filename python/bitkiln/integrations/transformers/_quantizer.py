@@ -221,7 +221,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         del self._units, self._model, self._plan, self._hiding
         if not units and not self.made_dense:
             if self.request.rounding is not None:
-                raise Error(f"{model.name_or_path} has no linear layer that can be rounded")
+                odd = self.odd_sized
+                why = f": the sizes of {odd[0]} fill no whole words of codes" if odd else ""
+                raise Error(f"{model.name_or_path} has no linear layer that can be rounded{why}")
             warnings.warn(
                 f"{model.name_or_path} is not quantized, so bitkiln runs none of it. "
                 "Pass quantize=dict(bits=4, group_size=128) to round its weights as they load.",
