@@ -65,6 +65,8 @@ def test_every_format_loads(tmp_path, name):
     if "dynamic" in config:  # its rules are for a module named "layer"
         rules = config["dynamic"].items()
         config["dynamic"] = {rule.replace("+:lay", "+:mod"): settings for rule, settings in rules}
+    if "layer" in (rules := config.get("layer_quant_config") or {}):  # as are Quark's
+        rules[UP] = rules.pop("layer")
     for group in (config.get("transform_config") or {}).get("config_groups", {}).values():
         for use in group["apply"]:  # the other layers are dense, and have no transform
             use["targets"] = [UP]
