@@ -6,7 +6,6 @@
 #include "cpu/simd/kernels.hpp"
 
 // Converts one span of one panel to and from the layout that simd/codes/condensed.hpp describes.
-// Lines that are too few for a whole group stay as they are.
 namespace bitkiln::cpu {
 
 constexpr int64_t two_bit_bytes(int64_t slots) { return slots * kPanel / 4; }

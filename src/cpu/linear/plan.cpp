@@ -30,13 +30,15 @@ constexpr int64_t kWorkPerThread = 1 << 17;
 std::optional<Method> method_of(const Engine* engine, const MatrixFormat& format) {
   if (engine == nullptr) return std::nullopt;
   Method method{engine, {}};
+  // Condensed codes reach the kernels as plain integers.
+  const Element element = is_condensed(format.element) ? Element::kInteger : format.element;
   for (const Segment& segment : format.segments) {
     const bool off_centre =
-        is_integer(format.element) && !format.has_offsets &&
+        element == Element::kInteger && !format.has_offsets &&
         (format.has_zero_points || segment.zero_point != 1 << (segment.bits - 1));
     method.kernels.push_back(
-        engine->kernel_for({format.element, segment.bits, format.rounds_to_int8, segment.unit,
-                            off_centre, format.has_table_of_bytes()}));
+        engine->kernel_for({element, segment.bits, format.rounds_to_int8, segment.unit, off_centre,
+                            format.has_table_of_bytes()}));
     if (method.kernels.back().multiply == nullptr) return std::nullopt;
     if (method.kernels.back().multiply_row == nullptr) method.has_row_kernels = false;
   }

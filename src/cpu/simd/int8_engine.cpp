@@ -165,8 +165,7 @@ SpanKernel span_kernel_for(const CodeKind& kind) {
     return {multiply_span<Int8For<5>, RaisedE2M1Codes, kFusedRows>, 0.5F,
             -RaisedE2M1Codes::kLargest / 4, kFusedRows};
   }
-  const bool condensed = kind.element == Element::kBinary || kind.element == Element::kTernary;
-  if (kind.element != Element::kInteger && !condensed) return {};
+  if (kind.element != Element::kInteger) return {};
   if (!kind.rounds_to_int8) return integer_kernel<Plain>(kind.bits);
   if (kind.bits != 4) return {};
   return {multiply_rounded, 1, RoundedCodes<4>::kCentre, kRoundedFusedRows, !kDotsSignedCodes};

@@ -187,33 +187,6 @@ void add_offsets(const OffsetProduct& shared) {
   }
 }
 
-template <class Lines>
-void widen_lines_of(int slots, const std::byte* condensed, std::byte* plain) {
-  constexpr ptrdiff_t kLine = kCacheLine;
-  int left = slots * kPanel / 4 / kCacheLine;
-  for (; left >= Lines::kPlain; left -= Lines::kPlain) {
-    BITKILN_UNROLL
-    for (size_t at = 0; at < kLine; at += sizeof(U32)) {
-      U32 read[Lines::kCondensed];
-      U32 written[Lines::kPlain];
-      BITKILN_UNROLL
-      for (int i = 0; i < Lines::kCondensed; ++i) read[i] = load<U32>(condensed + i * kLine + at);
-      widen_lines(read, written);
-      BITKILN_UNROLL
-      for (int i = 0; i < Lines::kPlain; ++i) store(plain + i * kLine + at, written[i]);
-    }
-    condensed += Lines::kCondensed * kLine;
-    plain += Lines::kPlain * kLine;
-  }
-  for (ptrdiff_t at = 0; at < left * kLine; at += sizeof(U32))
-    store(plain + at, load<U32>(condensed + at));
-}
-
-void widen_codes(Element element, int slots, const std::byte* condensed, std::byte* plain) {
-  if (element == Element::kBinary) return widen_lines_of<BinaryLines>(slots, condensed, plain);
-  widen_lines_of<TernaryLines>(slots, condensed, plain);
-}
-
 void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool into_l2) {
   constexpr int kStep = 4 * kCacheLine;
   const int64_t part = bytes / streams;
@@ -234,7 +207,7 @@ void read(const std::byte* memory, int64_t bytes, int streams, int ahead, bool i
 extern const RowKernels kRowKernels{
     .widen_units = widen_units,
     .add_offsets = add_offsets,
-    .widen_codes = widen_codes,
+    .widen_codes = convert_span<U32, false>,
     .load = load_row,
     .store = store_row,
     .peak = peak,

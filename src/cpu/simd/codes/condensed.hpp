@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+
+#include "cpu/simd/kernels.hpp"
 
 // Binary and ternary codes are packed as 2-bit integers are, and each span's words are then
 // *condensed*, a few cache lines at a time. Kernels widen them again into a buffer, and multiply
@@ -10,6 +13,7 @@
 // instructions is shared.
 namespace bitkiln::cpu {
 
+constexpr ptrdiff_t kLineBytes = 64;
 constexpr uint32_t kLowerBits = 0x55555555;
 constexpr uint32_t kUpperBits = 0xAAAAAAAA;
 
@@ -77,6 +81,43 @@ template <class Word>
   exchange_planes(plain[2], plain[3]);
   exchange_planes(plain[4], plain[5]);
 }
+
+// Lines that are too few for a whole group stay as they are.
+template <class Word, bool kCondenses, class Lines>
+static void convert_lines(int slots, const std::byte* source, std::byte* target) {
+  constexpr int kRead = kCondenses ? Lines::kPlain : Lines::kCondensed;
+  constexpr int kWritten = kCondenses ? Lines::kCondensed : Lines::kPlain;
+  ptrdiff_t left = ptrdiff_t{slots} * kPanel / 4 / kLineBytes;
+  for (; left >= Lines::kPlain; left -= Lines::kPlain) {
+#pragma GCC unroll 4
+    for (size_t at = 0; at < kLineBytes; at += sizeof(Word)) {
+      Word read[kRead];
+      Word written[kWritten];
+#pragma GCC unroll 6
+      for (int i = 0; i < kRead; ++i)
+        __builtin_memcpy(&read[i], source + i * kLineBytes + at, sizeof(Word));
+      if constexpr (kCondenses) {
+        condense_lines(read, written);
+      } else {
+        widen_lines(read, written);
+      }
+#pragma GCC unroll 6
+      for (int i = 0; i < kWritten; ++i)
+        __builtin_memcpy(target + i * kLineBytes + at, &written[i], sizeof(Word));
+    }
+    source += kRead * kLineBytes;
+    target += kWritten * kLineBytes;
+  }
+  for (size_t at = 0; at < static_cast<size_t>(left * kLineBytes); at += sizeof(Word))
+    __builtin_memcpy(target + at, source + at, sizeof(Word));
+}
 // NOLINTEND(modernize-avoid-c-arrays)
+
+template <class Word, bool kCondenses>
+static void convert_span(Element element, int slots, const std::byte* source, std::byte* target) {
+  if (element == Element::kBinary)
+    return convert_lines<Word, kCondenses, BinaryLines>(slots, source, target);
+  convert_lines<Word, kCondenses, TernaryLines>(slots, source, target);
+}
 
 }  // namespace bitkiln::cpu
