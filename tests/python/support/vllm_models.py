@@ -4,8 +4,10 @@ import json
 
 import torch
 
+from labelled import quark_int4
 from layers import Stored, awq, exl3, fp8, gptq
 from models import read_tensors, rewrite, write_dense, write_pair
+from other_writers import bitsandbytes, write_mlx
 
 BLOCK = "model.layers.0"
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384, "num_hidden_layers": 1}
@@ -132,3 +134,21 @@ def add_to(model, tensors=None, **quantization):
     config = json.loads((model / "config.json").read_text())["quantization_config"]
     rewrite(model, read_tensors(model) | (tensors or {}), quantization_config=config | quantization)
     return model
+
+
+MODELS = {
+    "act-order with biases": lambda root: write(root, "qwen2", "act-order"),
+    "fp8": lambda root: write(root, "llama", "fp8"),
+    "modelopt": lambda root: write(root, "llama", "modelopt"),
+    "exl3": lambda root: write(root, "llama", "exl3"),
+    "quark": lambda root: write_pair(root, "qwen3_moe", lambda _, k, n: quark_int4(k, n), **WIDE),
+    "partly quantized": lambda root: write(root, "qwen2", "dense k"),
+    "head": lambda root: with_quantized(write(root, "phi3", "gptq"), "lm_head"),
+    "experts": lambda root: write(root, "qwen3_moe", "awq"),
+    "mixed experts": write_mixed_experts,
+    "stacked fp8": write_stacked_fp8,
+    "gpt-oss": write_gpt_oss,
+    "mlx": lambda root: write_mlx(root, "llama"),
+    "mlx with experts": lambda root: write_mlx(root, "qwen3_moe"),
+    "bitsandbytes": lambda root: write_pair(root, "qwen2", lambda name, k, n: bitsandbytes(k, n)),
+}
