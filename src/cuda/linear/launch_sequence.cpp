@@ -146,7 +146,7 @@ KnownRoutes LaunchSequence::multiply(const Call& call, LaunchOrder order,
     }
     // Later runs overwrite the tables of earlier ones.
     if (call.routing != nullptr && call.rows <= kMaxLaunchRows)
-      known = {true, run.shape().routed ? run.shape().rows : 0, run.shape().short_rows()};
+      known = {true, run.shape().routed ? run.shape().heights() : TileHeights{}};
   }
   return known;
 }

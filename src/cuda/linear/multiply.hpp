@@ -18,8 +18,7 @@ struct LaunchOrder {
 // What a multiplication leaves for the next one, if that has the same routes and workspace.
 struct KnownRoutes {
   bool exist = false;
-  int tile_rows = 0;  // for which they are sorted, or 0 if they are not
-  int short_rows = 0;
+  TileHeights heights{};  // for which they are sorted, or zeros if they are not
 };
 
 // What a decoder adds to a multiplication.

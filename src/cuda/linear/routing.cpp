@@ -40,11 +40,17 @@ double expected_tiles(double mean_rows, int height, int least = 0) {
 
 // Of one expert, in the time of a row.
 double expected_cost(const KernelShape& shape, double mean_rows) {
-  const double tiles = expected_tiles(mean_rows, shape.rows);
-  const double long_tiles = expected_tiles(mean_rows, shape.rows, shape.short_rows());
-  // A kernel for taller tiles has shallower rings, so its short ones cost a little more.
-  const double short_rows = shape.short_rows() + (shape.rows - shape.short_rows()) / 8.0;
-  return long_tiles * shape.rows + (tiles - long_tiles) * short_rows + tiles * kRowsOfOverhead;
+  const TileHeights heights = shape.heights();
+  double cost = 0;
+  double taller_tiles = 0;
+  for (int kind = 0; kind < kTileKinds && heights.rows[kind] > 0; ++kind) {
+    const double tiles = expected_tiles(mean_rows, shape.rows, heights.below(kind)) - taller_tiles;
+    // A kernel for taller tiles has shallower rings, so its short ones cost a little more.
+    const double rows = heights.rows[kind] + (shape.rows - heights.rows[kind]) / 8.0;
+    cost += tiles * (rows + kRowsOfOverhead);
+    taller_tiles += tiles;
+  }
+  return cost;
 }
 
 // Each route is one row on its share of the GPU.
@@ -75,6 +81,8 @@ KernelShape routed_shape(const Problem& problem, int height) {
     shape.slice_warps = warps;
     shape.batch_steps = 4;
     if (!fits_registers(problem, shape)) shape.batch_steps = 2;
+    // Beside so many sums, ptxas serialises the wgmma instructions of longer batches.
+    if (height * warp_strips > 256) shape.batch_steps = 1;
     if (fits_registers(problem, shape) && fit_rings(problem, shape)) return shape;
   }
   fail("no kernel for experts fits the {} bytes of shared memory of {}",
@@ -84,7 +92,9 @@ KernelShape routed_shape(const Problem& problem, int height) {
 }  // namespace
 
 RoutedScheduleTable::RoutedScheduleTable(Problem problem) : problem_(std::move(problem)) {
-  for (const int height : {8, 16, 32, 48, 64, 96, 128}) {
+  // Experts often have about 128 or 256 rows, which tiles of 128 would just fail to hold.
+  const int tallest = problem_.takes_bytes(kMaxLaunchRows) ? 128 : 144;
+  for (const int height : {8, 16, 32, 48, 64, 96, tallest}) {
     if (height <= 32 || height == 64 || problem_.tall_engine() == Engine::kWarpgroups)
       shapes_.push_back(routed_shape(problem_, height));
   }
@@ -165,10 +175,9 @@ void RouteTables::launch_sort(const Kernel& kernel, const Call& run, const Kerne
                               const LaunchOrder& order) const {
   const auto routes = static_cast<int>(run.rows);
   const RouteArguments arguments{
-      ids_of(*run.routing), sorted_, tiles_, counts_, routes, shape.rows, shape.short_rows(),
-      order.overlaps_next};
+      ids_of(*run.routing), sorted_, tiles_, counts_, routes, shape.heights(), order.overlaps_next};
   const int experts = arguments.ids.experts;
-  static_assert(kMaxLaunchRows < 1 << 16, "the kernel counts routes in halves of a word");
+  static_assert(kMaxLaunchRows < 1 << 16, "the kernel counts routes in 16 bits");
   kernel.launch({.blocks_x = pieces(routes, kRouteThreads),
                  .threads = std::min(kRouteThreads, aligned(std::max(routes, experts + 1), kLanes)),
                  .shared_bytes = (experts + 1) * 4,

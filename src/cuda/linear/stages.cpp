@@ -11,9 +11,7 @@ std::vector<KernelSource> SortStage::sources(bool routed) const {
 void SortStage::launch(Run& run, std::byte* workspace, const LaunchOrder& order) const {
   const RouteTables tables(run.call, workspace);
   RoutedTiles& routed = run.arguments.routed;
-  const KnownRoutes& known = run.fusion.known;
-  routed.settled =
-      known.tile_rows == run.shape().rows && known.short_rows == run.shape().short_rows();
+  routed.settled = run.fusion.known.heights == run.shape().heights();
   if (!routed.settled) tables.launch_sort(only_kernel(run), run.call, run.shape(), order);
   tables.add_to(routed);
   run.routing.sorted = tables.sorted();

@@ -39,8 +39,11 @@ std::string wgmma_statement(const KernelFormat& format, const KernelShape& shape
 }
 
 std::string warpgroup_mma(const KernelFormat& format, const KernelShape& shape) {
-  std::string statements = wgmma_statement(format, shape, shape.rows / shape.row_parts());
-  if (shape.short_rows() > 0) statements += wgmma_statement(format, shape, shape.short_rows());
+  std::string statements;
+  const TileHeights heights = shape.heights();
+  for (const int rows : heights.rows) {
+    if (rows > 0) statements += wgmma_statement(format, shape, rows / shape.row_parts());
+  }
   return text(
       "template <int kRows, bool kAdds, class Sum>\n"
       "BITKILN_INLINE void warpgroup_mma(Sum* sums, const u32* weights, u64 x_descriptor) {{\n"

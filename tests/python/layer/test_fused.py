@@ -74,16 +74,17 @@ def routes(tokens, top_k, experts, gpu):
 
 
 @pytest.mark.parametrize("gating", GATINGS)
-@pytest.mark.parametrize("act_order", [False, True])
-def test_a_gated_layer(gpu, gating, act_order):
-    stored = gptq(256, 832, act_order=act_order).with_bias()
+@pytest.mark.parametrize(("n", "act_order"), [(832, False), (832, True), (16 * 531, False)])
+def test_a_gated_layer(gpu, gating, n, act_order):
+    stored = gptq(256, n, act_order=act_order).with_bias()
     layer = layer_of(stored, gpu, gating)
-    for shape in [(1,), (2, 7), (200,), (3000,), (0,)]:
+    for shape in [(1,), (2, 7), (200,), (3001,), (0,)]:
         x = activations(*shape, 256, device=gpu)
         y = fused.gated_linear(x, layer, layer.bias, gating)
-        assert y.shape == (*shape, 416)
+        assert y.shape == (*shape, n // 2)
         if y.numel():
             assert_matches(y, activated(product(stored, x), gating))
+            assert_matches(layer(x), product(stored, x))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 40, 300, 700, 1000, 1400, 2300, 11000])
@@ -91,6 +92,16 @@ def test_a_gated_layer(gpu, gating, act_order):
 def test_a_mixture(gpu, gating, tokens):
     mixture, x = Mixture(gpu, gating, 24), activations(tokens, 256, device=gpu)
     ids, weights = routes(tokens, 3, 24, gpu)
+    assert_matches(mixture(x, ids, weights), mixture.expected(x, ids, weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_experts_with_rows_on_both_sides_of_each_height_of_tile(gpu, dtype):
+    edges = [0, 64, 112, 144, 208, 256, 288, 400, 1000]
+    rows = torch.tensor([edge + more for edge in edges for more in (0, 1)])
+    ids = torch.arange(len(rows)).repeat_interleave(rows)[torch.randperm(rows.sum()), None].to(gpu)
+    mixture, weights = Mixture(gpu, SILU, len(rows)), torch.ones(ids.shape, device=gpu)
+    x = activations(len(ids), 256, device=gpu, dtype=dtype)
     assert_matches(mixture(x, ids, weights), mixture.expected(x, ids, weights))
 
 

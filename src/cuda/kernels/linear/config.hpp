@@ -25,6 +25,23 @@ enum class Multicast : unsigned char { kNone, kWeights, kX };
 
 constexpr int kLineBytes = 128;
 
+constexpr int kTileKinds = 3;
+
+// An expert's last tile is seldom full, so a kernel may have narrower wgmma instructions too.
+struct TileHeights {
+  int rows[kTileKinds] = {};  // NOLINT(modernize-avoid-c-arrays): falling, and then zeros
+
+  // The shortest kind that holds this many rows.
+  constexpr int kind_for(int tile_rows) const {
+    int kind = 0;
+    for (int i = 1; i < kTileKinds; ++i) kind += rows[i] >= tile_rows ? 1 : 0;
+    return kind;
+  }
+  constexpr int below(int kind) const { return kind + 1 < kTileKinds ? rows[kind + 1] : 0; }
+
+  constexpr bool operator==(const TileHeights&) const = default;
+};
+
 // A thread block multiplies tiles of strips() strips by `rows` rows. K is split in two ways: its
 // math warps form `k_slices` groups that take alternate blocks (sliced-K), and each of a cluster's
 // thread blocks takes a contiguous part (split-K).
@@ -74,10 +91,14 @@ struct KernelShape {
   constexpr int x_producers() const { return routed && engine == Engine::kWarpgroups ? 3 : 1; }
   // 8-bit wgmma works on one part of the rows while the sums of the other are scaled.
   constexpr int row_parts() const { return byte_operands && rows == 128 ? 2 : 1; }
-  // An expert's last tile is seldom full. With at most this many rows it runs a narrower wgmma.
-  constexpr int short_rows() const {
-    if (!routed || engine != Engine::kWarpgroups || byte_operands || rows <= 32) return 0;
-    return rows <= 64 ? 32 : 64;
+  constexpr TileHeights heights() const {
+    if (!routed || engine != Engine::kWarpgroups || byte_operands || rows <= 32) return {{rows}};
+    if (rows > 128) return {{rows, rows - 32, 64}};
+    return {{rows, rows > 64 ? 64 : 32}};
+  }
+  // Two strips together fill the sectors of y that one alone would leave half written.
+  constexpr bool writes_strip_pairs() const {
+    return engine == Engine::kWarpgroups && warp_strips == 2 && persistent() && !stages_outputs;
   }
 
   constexpr bool preloads_epilogue() const {
@@ -132,6 +153,9 @@ constexpr int kMostFusedRows = 16;
 // Each of the 256 pairs of codes has a copy of its values in every bank.
 constexpr int kSharedTableBytes = 256 * kLineBytes;
 
+// A warp turns 8 rows of two strips around in shared memory, and has room to do so twice.
+constexpr int kStripPairBytes = 8 * 2 * kStripChannels * 2;
+
 // Offsets into shared memory.
 struct SharedLayout {
   int x_block_bytes = 0;
@@ -161,8 +185,9 @@ struct SharedLayout {
         shape.k_slices > 1 ? shape.math_warps() * shape.rounds() * shape.k_slices * fragment_bytes
                            : 0;
     outputs = aligned(rings > slice_sums ? rings : slice_sums, shape.stages_outputs ? 1024 : 128);
-    cluster_sums =
-        outputs + (shape.stages_outputs ? shape.rows * shape.strips() * kStripChannels * 2 : 0);
+    cluster_sums = outputs +
+                   (shape.stages_outputs ? shape.rows * shape.strips() * kStripChannels * 2 : 0) +
+                   (shape.writes_strip_pairs() ? shape.math_warps() * 2 * kStripPairBytes : 0);
     warp_cluster_bytes =
         (shape.cluster - 1) * pieces(shape.rounds(), shape.cluster) * fragment_bytes;
     table = cluster_sums + shape.math_warps() * warp_cluster_bytes;
@@ -198,9 +223,8 @@ struct alignas(16) RowTile {
 };
 
 struct RouteCounts {
-  int tiles;
-  int long_tiles;   // the short ones are sorted last
-  int with_expert;  // the other routes are sorted last
+  int tile_ends[kTileKinds];  // NOLINT(modernize-avoid-c-arrays): tiles are sorted by their kind
+  int with_expert;            // the other routes are sorted last
 };
 
 // The tables are written by an earlier kernel.

@@ -5,6 +5,7 @@
 #include "cuda/kernels/linear/feed_weights.cuh"
 #include "cuda/kernels/linear/feed_x.cuh"
 #include "cuda/kernels/linear/reduce.cuh"
+#include "cuda/kernels/linear/write_pairs.cuh"
 
 // y = x · Wᵀ on tensor cores. The weights are the A operand, decoded in registers, and rows of x
 // are the narrow N dimension. Math warps come first in the thread block, then the producer warps.
@@ -158,6 +159,8 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
     multiply();
     if constexpr (kShape.stages_outputs) {
       write_through_shared(call, tile, warp);
+    } else if constexpr (kShape.writes_strip_pairs()) {
+      write_strip_pairs<kRows>(call, tile, warp);
     } else if constexpr (kRows < kShape.rows) {
       const FragmentWriter writer(call, tile, warp);
       BITKILN_UNROLL
@@ -172,17 +175,15 @@ BITKILN_INLINE void run_tile(const MultiplyArguments& call, const Tile& tile, Ac
   }
 }
 
-// Short tiles have a loop of their own: within one, ptxas would serialise the wgmma instructions.
-BITKILN_INLINE void run_tiles(const MultiplyArguments& call, Accumulator& warp) {
-  const auto run_full = [&](const Tile& tile) { run_tile<kShape.rows>(call, tile, warp); };
-  if constexpr (kShape.short_rows() > 0) {
-    const RouteCounts& counts = *call.routed.counts;
-    const u32 next = for_routed_tiles(call, blockIdx.x, counts.long_tiles, run_full);
-    for_routed_tiles(call, next, counts.tiles,
-                     [&](const Tile& tile) { run_tile<kShape.short_rows()>(call, tile, warp); });
-  } else {
-    for_each_tile(call, run_full);
-  }
+// Each kind of tile has a loop of its own: within one, ptxas would serialise the wgmma
+// instructions.
+template <int kKind = 0>
+BITKILN_INLINE void run_routed_tiles(const MultiplyArguments& call, Accumulator& warp, u32 first) {
+  constexpr TileHeights kHeights = kShape.heights();
+  constexpr int kRows = kHeights.rows[kKind];
+  const u32 next = for_routed_tiles(call, first, call.routed.counts->tile_ends[kKind],
+                                    [&](const Tile& tile) { run_tile<kRows>(call, tile, warp); });
+  if constexpr (kHeights.below(kKind) > 0) run_routed_tiles<kKind + 1>(call, warp, next);
 }
 
 BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
@@ -207,7 +208,11 @@ BITKILN_INLINE void run_math_warp(const MultiplyArguments& call, int index) {
   if constexpr (kHopper) {
     if (kTablesApart || call.bias != nullptr) await_previous_kernel();
   }
-  run_tiles(call, warp);
+  if constexpr (kShape.routed) {
+    run_routed_tiles(call, warp, blockIdx.x);
+  } else {
+    for_each_tile(call, [&](const Tile& tile) { run_tile<kShape.rows>(call, tile, warp); });
+  }
   if constexpr (kShape.routed || kShape.reads_ids) fill_unrouted(call, index);
   if constexpr (kShape.stages_outputs) await_box_stores();
 }

@@ -66,23 +66,20 @@ BITKILN_INLINE PrefixSum prefix_sum(u64 value) {
           __shfl_sync(kAllLanes, totals, kLanes - 1)};
 }
 
-// Tiles are dealt to the SMs in turn. Short ones take less time, so they come last: every SM then
-// gets as many of each kind.
-BITKILN_INLINE bool is_short(const RouteArguments& call, int rows) {
-  return rows > 0 && rows <= call.short_rows;
-}
+// One sum counts the tiles of each kind, and then the rows, in fields of this many bits.
+constexpr int kCountBits = 16;
+constexpr int kRowsField = kTileKinds;
 
-// One sum counts rows, long tiles and short tiles, in fields of this many bits.
-constexpr int kCountBits = 21;
-
-BITKILN_INLINE u64 counts_of(const RouteArguments& call, int rows) {
-  const u64 short_tiles = is_short(call, rows % call.tile_rows) ? 1 : 0;
-  return rows | (pieces(rows, call.tile_rows) - short_tiles | short_tiles << kCountBits)
-                    << kCountBits;
-}
+BITKILN_INLINE u64 in_field(int count, int field) { return u64(count) << field * kCountBits; }
 
 BITKILN_INLINE int count_at(u64 counts, int field) {
   return counts >> field * kCountBits & (1 << kCountBits) - 1;
+}
+
+BITKILN_INLINE u64 counts_of(const TileHeights& heights, int rows) {
+  const int rest = rows % heights.rows[0];
+  return in_field(rows, kRowsField) + in_field(rows / heights.rows[0], 0) +
+         in_field(rest > 0 ? 1 : 0, heights.kind_for(max(rest, 1)));
 }
 
 extern "C" __global__ void __launch_bounds__(kRouteThreads)
@@ -110,21 +107,29 @@ extern "C" __global__ void __launch_bounds__(kRouteThreads)
   __syncthreads();
 
   u64 own = 0;
-  for (int i = first; i < min(end, experts); ++i) own += counts_of(call, cursors[i] & 0xFFFF);
+  for (int i = first; i < min(end, experts); ++i)
+    own += counts_of(call.heights, cursors[i] & 0xFFFF);
   const PrefixSum counts = prefix_sum(own);
-  int row = count_at(counts.before, 0);
-  int long_tile = count_at(counts.before, 1);
-  int short_tile = count_at(counts.total, 1) + count_at(counts.before, 2);
+  // Tiles are dealt to the SMs in turn, so in the order of their kinds each gets as many of a kind.
+  RouteCounts totals{{}, count_at(counts.total, kRowsField)};
+  u64 next = counts.before;
+  BITKILN_UNROLL
+  for (int kind = 0, tiles = 0; kind < kTileKinds; ++kind) {
+    next += in_field(tiles, kind);
+    totals.tile_ends[kind] = tiles += count_at(counts.total, kind);
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) *call.counts = totals;
   for (int bucket = first; bucket < end; ++bucket) {
+    const int row = count_at(next, kRowsField);
     const int rows = cursors[bucket] & 0xFFFF;
     cursors[bucket] = row + (cursors[bucket] >> 16);
-    if (bucket == experts && blockIdx.x == 0) *call.counts = {short_tile, long_tile, row};
-    for (int done = 0; done < rows && bucket < experts; done += call.tile_rows) {
-      const int height = min(call.tile_rows, rows - done);
-      const int tile = is_short(call, height) ? short_tile++ : long_tile++;
-      if (blockIdx.x == 0) call.tiles[tile] = {bucket, row + done, height};
+    for (int done = 0; done < rows && bucket < experts; done += call.heights.rows[0]) {
+      const int height = min(call.heights.rows[0], rows - done);
+      const int kind = call.heights.kind_for(height);
+      if (blockIdx.x == 0) call.tiles[count_at(next, kind)] = {bucket, row + done, height};
+      next += in_field(1, kind);
     }
-    row += rows;
+    next += in_field(rows, kRowsField);
   }
   __syncthreads();
 

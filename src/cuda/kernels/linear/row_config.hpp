@@ -13,8 +13,7 @@ struct RouteArguments {
   RowTile* tiles;
   RouteCounts* counts;
   int routes;
-  int tile_rows;
-  int short_rows;  // see KernelShape
+  TileHeights heights;
   bool overlaps;
 };
 

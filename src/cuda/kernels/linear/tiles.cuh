@@ -73,7 +73,7 @@ BITKILN_INLINE u32 for_routed_tiles(const MultiplyArguments& call, u32 index, u3
 template <bool kNeedsExpert = true, class Body>
 BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
   if constexpr (kShape.routed) {
-    for_routed_tiles(call, blockIdx.x, call.routed.counts->tiles, body);
+    for_routed_tiles(call, blockIdx.x, call.routed.counts->tile_ends[kTileKinds - 1], body);
   } else if constexpr (kShape.persistent()) {
     // A pair of thread blocks takes two tiles at once. Both compute the last of an odd number.
     constexpr u32 kPairAcross = kShape.multicast == Multicast::kX ? 2 : 1;

@@ -92,7 +92,7 @@ BITKILN_INLINE void store_shared_four_times(u32 address, u32 word) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(word) : "memory");
 }
 
-// These four are predicated by hand: the compiler would branch round each, and wait for each.
+// These five are predicated by hand: the compiler would branch round each, and wait for each.
 BITKILN_INLINE void load_fragment_if(bool wanted, float* sums, u32 address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];}"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -106,6 +106,13 @@ BITKILN_INLINE void store_fragment_if(bool wanted, u32 address, const float* sum
           address),
       "f"(sums[0]), "f"(sums[1]), "f"(sums[2]), "f"(sums[3]), "r"(u32{wanted})
       : "memory");
+}
+
+BITKILN_INLINE void store_piece_if(bool wanted, void* address, const u32 (&words)[4]) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(
+          address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(u32{wanted}));
 }
 
 BITKILN_INLINE void store_pairs_if(bool wanted, void* address, u32 first, u32 second) {

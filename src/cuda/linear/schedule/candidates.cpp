@@ -6,6 +6,7 @@ namespace bitkiln::cuda {
 namespace {
 
 constexpr int kMostMathWarps = 16;
+constexpr int kLongK = 64;  // blocks
 
 // Shorter tiles are candidates too, since more tiles fill more SMs.
 std::vector<int> tile_heights(Engine engine, int rows) {
@@ -94,13 +95,19 @@ class Candidates {
         KernelShape sized = shape;
         sized.scaling = scaling_for(problem_, sized);
         if (!fits_registers(problem_, sized)) sized.batch_steps = 2;
-        sized.stages_outputs =
-            sized.persistent() && sized.rows >= 96 && !problem_.format.pairs_gates;
+        sized.stages_outputs = gains_from_staging(sized);
         add_staged_if_it_fits(sized);
         sized.multicast = multicast_for(sized);
         if (sized.multicast != Multicast::kNone) add_staged_if_it_fits(sized);
       }
     }
+  }
+
+  bool gains_from_staging(const KernelShape& shape) const {
+    // A long K has few epilogues, and 8-bit weights and operands need the memory for their rings.
+    const bool needs_memory = shape.warp_strips == 2 && problem_.blocks >= kLongK &&
+                              shape.row_parts() > 1 && problem_.format.segments.front().bits == 8;
+    return shape.persistent() && shape.rows >= 96 && !problem_.format.pairs_gates && !needs_memory;
   }
 
   void add_staged_if_it_fits(KernelShape shape) {

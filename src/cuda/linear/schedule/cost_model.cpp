@@ -8,6 +8,8 @@ namespace {
 
 // Not fitted: it favours shapes that quickly use up what arrived while the previous kernel ran.
 constexpr double kCatchUpBlocks = 8;
+// Measured apart: a third warpgroup keeps FP8 tensor cores busy while the others scale their sums.
+constexpr double kThirdWarpgroupGain = 0.965;
 
 double code_instructions(const RecordFormat& format) {
   switch (family_of(format.element)) {
@@ -103,9 +105,11 @@ TileCost tile_cost(const Problem& problem, const KernelShape& shape, int strips,
   const double sums_kib =
       shape.warp_fragments() * shape.slice_warps * (shape.rows == 1 ? 0.125 : 0.5);
   // The resources overlap, but not perfectly: a root of squares lies between their sum and maximum.
-  return {std::sqrt(square(schedulers) + square(latency) + square(shared_reads) + square(copies) +
-                    square(issue)) -
-              saving,
+  const double turn = std::sqrt(square(schedulers) + square(latency) + square(shared_reads) +
+                                square(copies) + square(issue));
+  const bool has_third_warpgroup = shape.row_parts() > 1 && shape.math_warps() == 12 &&
+                                   !is_integer(problem.format.segments.back().element);
+  return {turn * (has_third_warpgroup ? kThirdWarpgroupGain : 1) - saving,
           output_kib / shape.cluster *
                   (shape.stages_outputs ? costs.staged_write_per_kib : costs.write_per_kib) +
               sums_kib * ((shape.k_slices - 1) * costs.slice_sum_per_kib +

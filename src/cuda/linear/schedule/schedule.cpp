@@ -11,10 +11,18 @@ constexpr int kHeadStartBytes = 14 * 1024;
 constexpr int kDeepestRingBytes = 136 * 1024;
 constexpr int kMostStages = 16;
 constexpr int kBandRowTiles = 8;
-// A band is twice as tall if its rows of x still take no more of L2 than this.
 constexpr int64_t kMostBandBytes = 8 << 20;
 
 int stages_in_flight(int stage_bytes) { return std::max(2, pieces(kBytesInFlight, stage_bytes)); }
+
+// A taller band reads the weights less often. That pays if they are much the larger operand, or if
+// the band's rows of x stay in L2.
+int band_of(const Problem& problem, const KernelShape& shape, int weight_block_bytes) {
+  const int64_t x_block_bytes = int64_t{shape.rows} * shape.block_lines() * kLineBytes;
+  const bool stays_in_l2 = x_block_bytes * problem.blocks * 2 * kBandRowTiles <= kMostBandBytes;
+  const bool weights_dominate = 2 * weight_block_bytes > 3 * x_block_bytes;
+  return kBandRowTiles * (weights_dominate || stays_in_l2 ? 2 : 1);
+}
 
 // A scheduler's registers are shared by a quarter of the warps.
 int register_limit(const KernelShape& shape) {
@@ -46,7 +54,8 @@ int extra_byte_registers(const RecordFormat& format) {
 int scaling_registers(const RecordFormat& format, const KernelShape& shape) {
   if (shape.engine == Engine::kWarpgroups) {
     if (shape.scaling != Scaling::kFolded) return 0;
-    if (shape.warp_strips > 1) return format.rounds_to_int8 ? 28 : 20;
+    if (shape.warp_strips > 1)
+      return (format.rounds_to_int8 ? 8 : 0) + (shape.batch_steps > 1 ? 20 : 14);
     return shape.rows >= 96 ? 14 : 0;
   }
   const bool scales_sums = shape.scaling == Scaling::kSums && format.scales != ScaleKind::kNone;
@@ -151,14 +160,12 @@ Schedule schedule_with_tiles(const Problem& problem, const KernelShape& shape, i
   const int window = stages_in_flight(shape.stage_blocks * block_bytes);
   // Many rows of bytes use weights faster than DRAM's share, since most come from L2.
   const bool is_limited = window < shape.weight_stages && (shape.row_parts() == 1 || shape.routed);
-  const int64_t x_tile_bytes =
-      int64_t{problem.blocks} * shape.rows * shape.block_lines() * kLineBytes;
   return {shape,
           channel_tiles,
           granule,
           is_limited ? window : 0,
           std::max(1, (kHeadStartBytes + block_bytes / 2) / block_bytes),
-          kBandRowTiles * (x_tile_bytes * 2 * kBandRowTiles <= kMostBandBytes ? 2 : 1)};
+          band_of(problem, shape, block_bytes)};
 }
 
 std::vector<Schedule> schedules_of(const Problem& problem, const KernelShape& shape, int rows) {
