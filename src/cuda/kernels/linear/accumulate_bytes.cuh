@@ -35,14 +35,19 @@ BITKILN_INLINE void decode_pass(const Accumulator& warp,
 template <class Decode>
 BITKILN_INLINE void start_part(const Accumulator& warp, int pass, int part,
                                const PassOperands<Decode>& operands, PassSums<Decode>& sums) {
-  const u64 x =
-      describe_lines(warp.x.start() + warp.x.offset()) + part * (kPartRows * kLineBytes >> 4);
+  const u64 x = describe_lines(warp.x.start() + warp.x.offset());
+  // With two strips, ptxas would work out the carries of all the descriptors between two wgmma
+  // instructions. With one, the plain sum is the quicker.
+  const auto x_of = [&](int instruction) {
+    const u32 pieces = part * kPartRows * kLineBytes / 16 + 2 * Decode::quarter(pass, instruction);
+    return kWarpStrips > 1 ? add_to_low_word(x, pieces) : x + pieces;
+  };
   auto* part_sums = sums + part * kPartSums;
   begin_wgmma_batch();
-  warpgroup_mma<kPartRows, false>(part_sums, operands[0], x + 2 * Decode::quarter(pass, 0));
+  warpgroup_mma<kPartRows, false>(part_sums, operands[0], x_of(0));
   BITKILN_UNROLL
   for (int i = 1; i < Decode::kPassInstructions; ++i)
-    warpgroup_mma<kPartRows>(part_sums, operands[i], x + 2 * Decode::quarter(pass, i));
+    warpgroup_mma<kPartRows>(part_sums, operands[i], x_of(i));
   commit_wgmma_batch();
 }
 
@@ -161,13 +166,14 @@ BITKILN_INLINE void apply_row_factors(const MultiplyArguments& call, const Tile&
                                       Accumulator& warp) {
   const float* factors = call.row_factors + tile.first_row + lane_index() % 4 * 2;
   BITKILN_UNROLL
-  for (int i = 0; i < 2 * kRowGroups; ++i) {
-    const float factor = factors[i / 2 * 8 + i % 2];
+  for (int group = 0; group < kRowGroups; ++group) {
+    // An expert's rows start anywhere, so only other tiles have aligned pairs.
+    const float2 pair = kShape.has_experts()
+                            ? float2{factors[8 * group], factors[8 * group + 1]}
+                            : *reinterpret_cast<const float2*>(factors + 8 * group);
     BITKILN_UNROLL
-    for (auto& strip : warp.sums) {
-      strip[i / 2 * 4 + i % 2] *= factor;
-      strip[i / 2 * 4 + i % 2 + 2] *= factor;
-    }
+    for (int i = 0; i < 4 * kWarpStrips; ++i)
+      warp.sums[i / 4][4 * group + i % 4] *= i % 2 == 0 ? pair.x : pair.y;
   }
 }
 

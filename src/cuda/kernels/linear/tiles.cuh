@@ -86,13 +86,19 @@ BITKILN_INLINE void for_each_tile(const MultiplyArguments& call, Body body) {
     const auto own = [](u32 place, u32 pair, u32 tiles) {
       return pair == 1 ? place : min(2 * place + multicast_rank(), tiles - 1);
     };
+    // The tensor cores stand still between two tiles, so the one division is made for a whole band.
+    u32 within = blockIdx.x / kBlocks;
     BITKILN_ROLLED
-    for (u32 index = blockIdx.x / kBlocks; index < across * down; index += gridDim.x / kBlocks) {
-      const u32 top = index / (band * across) * band;
+    for (u32 top = 0; top < down; top += band) {
       const u32 height = min(band, down - top);
-      const u32 within = index - top * across;
-      body(tile_at(call, own(top + within % height, kPairDown, tiling.row_tiles),
-                   own(within / height, kPairAcross, tiling.channel_tiles)));
+      const u32 reciprocal = (1U << 31) / height + 1;
+      BITKILN_ROLLED
+      for (; within < height * across; within += gridDim.x / kBlocks) {
+        const u32 column = __umulhi(2 * within, reciprocal);
+        body(tile_at(call, own(top + within - column * height, kPairDown, tiling.row_tiles),
+                     own(column, kPairAcross, tiling.channel_tiles)));
+      }
+      within -= height * across;
     }
   } else {
     Tile tile = tile_at(call, blockIdx.y, blockIdx.x / kShape.cluster);
@@ -125,6 +131,8 @@ BITKILN_INLINE void for_each_share(const MultiplyArguments& call, const Tile& ti
     const u32 blocks = call.segment_blocks[kIndex];
     const int begin = blocks * cluster_rank() / kShape.cluster;
     const int end = blocks * (cluster_rank() + 1) / kShape.cluster;
+    // Otherwise the compiler clears the sums once more, for a main loop that never runs.
+    if constexpr (kShape.persistent() && kSegments == 1) __builtin_assume(end > begin);
     const i64 block_bytes = i64{call.strips} * kBytes;
     body(Share<kIndex>{blocks_before + begin, end - begin,
                        tile.own(call, call.records) + bytes_before + begin * block_bytes,

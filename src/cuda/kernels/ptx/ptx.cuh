@@ -422,6 +422,12 @@ BITKILN_INLINE u64 describe_lines(u32 address) {
   return u64{address >> 4 & 0x3FFF} | u64{1} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
 }
 
+// A sum that is known not to carry into the high word.
+BITKILN_INLINE u64 add_to_low_word(u64 value, u32 addend) {
+  asm("mov.b64 %0, {%1, %2};" : "=l"(value) : "r"(u32(value) + addend), "r"(u32(value >> 32)));
+  return value;
+}
+
 BITKILN_INLINE void begin_wgmma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 BITKILN_INLINE void commit_wgmma_batch() {
