@@ -65,6 +65,17 @@ TEST_P(ForArch, KernelsForExperts) {
   expect_clean(sum_routes_source(Real::kBF16), problem.device);
 }
 
+TEST_P(ForArch, TallestTilesOfGatedExperts) {
+  for (const bool rounds_activations : {false, true}) {
+    Problem problem =
+        testing::problem_like(testing::random_weight({}), 2048, 1536, GetParam(), Real::kBF16);
+    problem.format.pairs_gates = true;
+    problem.rounds_activations = rounds_activations;
+    const KernelShape shape = RoutedScheduleTable(problem).choose(kMaxLaunchRows, 8).schedule.shape;
+    expect_clean(multiply_source(problem.format, shape, {.activates = true}), problem.device);
+  }
+}
+
 TEST_P(ForArch, TablesAndFp4) {
   for (const char* name : {"bitsandbytes/nf4_k256", "fp4/nvfp4_modelopt"}) {
     const Problem problem =

@@ -176,6 +176,8 @@ FORMATS: dict[str, Callable[[int, int], Stored]] = {
     "q6_k": functools.partial(_gguf, number=14, block=(256, 210), halves=(208,)),
     "q8_0": functools.partial(_gguf, number=8, block=(32, 34), halves=(0,)),
     "iq4_xs": functools.partial(_gguf, number=23, block=(256, 136), halves=(0,)),
+    "tq2_0": functools.partial(_gguf, number=35, block=(256, 66), halves=(64,)),
+    "tq1_0": functools.partial(_gguf, number=34, block=(256, 54), halves=(52,)),
     "nf4": _nf4,
     "mlx4": _mlx,
 }

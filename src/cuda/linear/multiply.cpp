@@ -30,13 +30,13 @@ void encode_map(TensorMap& map, const void* data, const std::array<i64, kRank>& 
 // tensor is read as zeros, and is not written.
 void encode_maps(const KernelShape& shape, MultiplyArguments& call) {
   const auto map_x = [&](TensorMap& map, int rows, int lines) {
-    if (!shape.x_by_tensor_map() || rows == 0 || rows > call.rows) return;
+    if (!shape.x_by_tensor_map() || rows == 0 || (rows > call.rows && !shape.routed)) return;
     encode_map<3>(map, call.x, {64, call.rows, call.x_lines}, {call.x_pitch, kLineBytes},
                   {64, rows, lines});
   };
   map_x(call.x_map, shape.rows,
         shape.multicast == Multicast::kX ? 1 : shape.block_lines() * shape.stage_blocks);
-  map_x(call.last_x_map, call.rows % shape.rows, 1);
+  if (!shape.routed) map_x(call.last_x_map, call.rows % shape.rows, 1);
   if (call.dense_lines > 0 && shape.on_hopper()) {
     encode_map<3>(call.dense_map, call.records, {64, call.channels, call.dense_lines},
                   {i64{call.dense_lines} * kLineBytes, kLineBytes}, {64, kStripChannels, 2},

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bitkiln
-from layers import activations, assert_matches, gptq
+from layers import activations, assert_matches, fp8, gptq
 
 IDS = torch.tensor([[0, 3], [3, 3], [-1, 1], [3, 0], [-1, -1]])
 
@@ -68,13 +68,29 @@ def test_a_row_of_x_for_each_route(gpu, k):
     assert_matches(stack(stored, gpu)(x, ids.to(gpu)), expected(stored, x, ids))
 
 
-@pytest.mark.parametrize("tokens", [3, 200])
-def test_rounded_activations(gpu, tokens):
-    stored = [gptq(256, 64) for _ in range(3)]
-    experts = bitkiln.Experts(one.layer(gpu, activations="int8") for one in stored)
-    x, ids = torch.randint(-127, 128, (tokens, 256)).half(), torch.randint(-1, 3, (tokens, 2))
-    x[:, 0] = 127  # so that rounding changes nothing
-    assert_matches(experts(x.to(gpu), ids.to(gpu)), expected(stored, x, ids))
+def unchanged_by_rounding(kind, tokens, k):
+    if kind == "int8":
+        x, largest = torch.randint(-127, 128, (tokens, k)).half(), 127
+    else:
+        x, largest = (torch.randn(tokens, k) * 60).to(torch.float8_e4m3fn).half(), 448
+    x[:, 0] = largest
+    return x
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_rounded_activations(gpu, kind, batch_invariant, portable, monkeypatch):
+    if kind == "fp8" and torch.cuda.get_device_capability() not in [(8, 9), (9, 0)]:
+        pytest.skip("this GPU does not round to FP8")
+    monkeypatch.setenv("BITKILN_CUDA_PORTABLE", portable)
+    stored = [(gptq if kind == "int8" else fp8)(384, 384) for _ in range(3)]
+    settings = {"activations": kind, "batch_invariant": batch_invariant}
+    experts = bitkiln.Experts(one.layer(gpu, **settings) for one in stored)
+    for tokens in (1, 3, 17, 70, 200, 20000):
+        x, ids = unchanged_by_rounding(kind, tokens, 384), torch.randint(-1, 3, (tokens, 2))
+        ids[0, 0] = 1
+        assert_matches(experts(x.to(gpu), ids.to(gpu)), expected(stored, x, ids))
 
 
 def test_a_graph_follows_new_ids(stored, gpu):

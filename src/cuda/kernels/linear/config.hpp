@@ -71,8 +71,10 @@ struct KernelShape {
   constexpr bool has_experts() const { return routed || has_unsorted_routes(); }
   constexpr int cluster_blocks() const { return multicast == Multicast::kNone ? cluster : 2; }
   constexpr bool on_hopper() const { return engine != Engine::kPortable; }
-  // TMA cannot gather routes, and cp.async fetches one row sooner than TMA fetches its descriptor.
-  constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1 && !routed; }
+  // Rounding leaves the rows in the order of the sorted routes.
+  constexpr bool gathers_rows() const { return routed && !byte_operands; }
+  // TMA cannot gather rows, and cp.async fetches one row sooner than TMA fetches its descriptor.
+  constexpr bool x_by_tensor_map() const { return on_hopper() && rows > 1 && !gathers_rows(); }
   constexpr bool splits_k() const { return k_slices * cluster > 1; }
   // Without split-K, a thread block stays resident and takes tile after tile.
   constexpr bool persistent() const { return !splits_k() && (rows > 16 || routed); }
@@ -88,11 +90,13 @@ struct KernelShape {
   constexpr int math_warps() const { return k_slices * slice_warps; }
   constexpr int ring_warps() const { return on_hopper() ? 1 : 2; }
   // One warp gathers scattered rows at half the rate at which wgmma uses them.
-  constexpr int x_producers() const { return routed && engine == Engine::kWarpgroups ? 3 : 1; }
+  constexpr int x_producers() const {
+    return gathers_rows() && engine == Engine::kWarpgroups ? 3 : 1;
+  }
   // 8-bit wgmma works on one part of the rows while the sums of the other are scaled.
   constexpr int row_parts() const { return byte_operands && rows == 128 ? 2 : 1; }
   constexpr TileHeights heights() const {
-    if (!routed || engine != Engine::kWarpgroups || byte_operands || rows <= 32) return {{rows}};
+    if (!gathers_rows() || engine != Engine::kWarpgroups || rows <= 32) return {{rows}};
     if (rows > 128) return {{rows, rows - 32, 64}};
     return {{rows, rows > 64 ? 64 : 32}};
   }

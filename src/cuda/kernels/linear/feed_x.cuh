@@ -98,15 +98,16 @@ BITKILN_INLINE void copy_x_boxes(const MultiplyArguments& call, const Tile& tile
                                  u32 stage, u32 barrier) {
   constexpr int kLines = kBlockLines * kShape.stage_blocks;
   const int first_line = kBlockLines * first_block;
-  arrive_expecting(barrier, kLines * kLineBytes * tile.rows);
+  // An expert's tile may have any height, so it takes the next expert's rows along.
+  const int rows = kShape.routed ? kShape.rows : tile.rows;
+  arrive_expecting(barrier, kLines * kLineBytes * rows);
   if constexpr (XRing::kMulticast) {
     static_assert(!XRing::kMulticast || kLines == 2);
     return multicast_box(stage + x_offset(multicast_rank(), 0, 0),
                          tile.rows == kShape.rows ? call.x_map : call.last_x_map, tile.first_row,
                          first_line + multicast_rank(), barrier);
   }
-  if (tile.rows == kShape.rows)
-    return copy_box(stage, call.x_map, tile.first_row, first_line, barrier);
+  if (rows == kShape.rows) return copy_box(stage, call.x_map, tile.first_row, first_line, barrier);
   BITKILN_UNROLL
   for (int line = 0; line < kLines; ++line) {
     copy_box(stage + x_offset(line, 0, 0), call.last_x_map, tile.first_row, first_line + line,
@@ -115,7 +116,7 @@ BITKILN_INLINE void copy_x_boxes(const MultiplyArguments& call, const Tile& tile
 }
 
 BITKILN_INLINE auto rows_of(const MultiplyArguments& call, const Tile& tile, int thread) {
-  if constexpr (kShape.routed) {
+  if constexpr (kShape.gathers_rows()) {
     return RoutedRows(call, tile, thread);
   } else {
     return ConsecutiveRows(call, tile, thread);

@@ -34,10 +34,10 @@ BITKILN_INLINE void await_routes(const MultiplyArguments& call) {
 
 // With NVRTC 12, the gather of 96 rows spills unless each of the two math warpgroups leaves the
 // producers this many more registers.
-constexpr int kRegistersForGather =
-    __CUDACC_VER_MAJOR__ == 12 && kShape.routed && kShape.rows == 96 && kShape.math_warps() == 8
-        ? 8
-        : 0;
+constexpr int kRegistersForGather = __CUDACC_VER_MAJOR__ == 12 && kShape.gathers_rows() &&
+                                            kShape.rows == 96 && kShape.math_warps() == 8
+                                        ? 8
+                                        : 0;
 
 BITKILN_INLINE void run_producer_warp(const MultiplyArguments& call, int index) {
   const int thread = index % kShape.ring_warps() * kLanes + lane_index();
@@ -53,8 +53,8 @@ BITKILN_INLINE void run_producer_warp(const MultiplyArguments& call, int index) 
   }
   if (role == 1 && leads()) {
     if constexpr (kShape.x_by_tensor_map()) {
-      if (call.rows >= kShape.rows) prefetch_map(call.x_map);
-      if (u32(call.rows) % kShape.rows != 0) prefetch_map(call.last_x_map);
+      if (kShape.routed || call.rows >= kShape.rows) prefetch_map(call.x_map);
+      if (!kShape.routed && u32(call.rows) % kShape.rows != 0) prefetch_map(call.last_x_map);
     }
     XRing::init(kShape.x_by_tensor_map() ? 1 : kShape.x_producers() * kRingThreads);
   }
