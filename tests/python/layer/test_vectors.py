@@ -53,4 +53,7 @@ def test_packed_size_is_that_of_the_checkpoint(name):
         packed = LayerType.of(weight, device_type, Options()).nbytes
         # A K-quant's scales of 6 bits take a byte, and each half of its block has the factors.
         limit = 1.06 if name == "q4_k" else 1.05
+        if (name, device_type) == ("tq1_0", "cpu"):
+            # Three digits take five bits, so 128 weights and their scale take 29 bytes, not 27.
+            limit = 1.075
         assert packed <= limit * sum(tensor.nbytes for tensor in tensors.values())
